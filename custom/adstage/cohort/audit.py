@@ -1,0 +1,89 @@
+"""What could make a result look better than it is: one person under two names, and labels given away."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import stats
+
+from adstage.cohort.scans import Scan
+from adstage.errors import InputError, some
+
+NEIGHBOURS = 8
+MIN_SIMILARITY, MIN_LEAD = 0.4, 0.3
+
+
+def similarities_of(prints: np.ndarray) -> np.ndarray:
+    """Unit vectors whose products say how alike two images are in what sets them apart from the cohort."""
+    residual = prints.astype(np.float32)
+    residual -= residual.mean(0)
+    spread = residual.std(0)
+    residual /= spread + 0.5 * spread.mean() + 1e-9
+    np.tanh(residual, out=residual)
+    residual /= np.linalg.norm(residual, axis=1, keepdims=True) + 1e-9
+    return residual
+
+
+def same_people(prints: np.ndarray, owners: Sequence[str]) -> set[tuple[str, str]]:
+    """Pairs of owners with an image of the same head.
+
+    A match must be close, and far closer than that image's eighth-nearest stranger, so a cohort whose images are all
+    alike raises no alarm.
+    """
+    names, owner = np.unique(owners, return_inverse=True)
+    if len(names) <= NEIGHBOURS:
+        return set()
+    vectors, pairs = similarities_of(prints), set()
+    for start in range(0, len(vectors), 1024):
+        alike = vectors[start : start + 1024] @ vectors.T
+        alike[owner[start : start + 1024, None] == owner] = -1
+        usual = np.partition(alike, -NEIGHBOURS, axis=1)[:, -NEIGHBOURS, None]
+        for row, column in np.argwhere(alike > np.maximum(MIN_SIMILARITY, usual + MIN_LEAD * (1 - usual))):
+            a, b = sorted((str(names[owner[start + row]]), str(names[owner[column]])))
+            pairs.add((a, b))
+    return pairs
+
+
+def same_files(hashes: Sequence[str], owners: Sequence[str]) -> set[tuple[str, str]]:
+    first: dict[str, str] = {}
+    matched = ((first.setdefault(content, owner), owner) for content, owner in zip(hashes, owners, strict=True))
+    return {(min(pair), max(pair)) for pair in matched if pair[0] != pair[1]}
+
+
+def check_leaks(twins: set[tuple[str, str]], sides: dict[str, str]) -> list[str]:
+    """Stop if one person stands on two sides under two names; return a note if only on one."""
+    crossing = [f"{a} ({sides[a]}) and {b} ({sides[b]})" for a, b in sorted(twins) if sides[a] != sides[b]]
+    if crossing:
+        raise InputError(f"Leak: these look like one person across the split: {some(crossing)}. Give them one subject.")
+    pairs = [f"{a} and {b}" for a, b in sorted(twins)]
+    return [f"These look like one person, who then counts twice: {some(pairs)}."] if pairs else []
+
+
+def _goes_with(groups: Sequence[object], labels: Sequence[str]) -> bool:
+    """Whether a grouping is associated with the label beyond chance (p < 0.01) and enough to matter."""
+    table = stats.contingency.crosstab([str(group) for group in groups], labels).count
+    if min(table.shape) < 2:
+        return False
+    return bool(stats.chi2_contingency(table).pvalue < 0.01 and stats.contingency.association(table) > 0.2)
+
+
+def confounds(scans: Sequence[Scan], missing: dict[str, set[str]]) -> list[str]:
+    """Notes on age, sex, site or the lack of an input predicting the label. ``missing`` names scans by input."""
+    people = list({scan.subject: scan for scan in reversed(scans)}.values())
+    notes = []
+    for name in ("age", "sex", "site"):
+        known = [scan for scan in people if (name in scan.numbers or (name == "site" and scan.cells.get(name)))]
+        if len(known) < 10:
+            continue
+        values: list = [scan.numbers.get(name, scan.cells[name]) for scan in known]
+        if name == "age":
+            values = list(np.digitize(values, np.quantile(values, [1 / 3, 2 / 3])))
+        if _goes_with(values, [scan.label for scan in known]):
+            notes.append(
+                f"{name.capitalize()} alone predicts the label here, so a model may learn {name}, not disease."
+            )
+    for name, lacking in missing.items():
+        if lacking:
+            tracks = _goes_with([scan.name in lacking for scan in people], [scan.label for scan in people])
+            warning = " Whether it is missing tracks the label, which a model can exploit." if tracks else ""
+            notes.append(f"{len(lacking)} of {len(scans)} scans lack {name}.{warning}")
+    return notes

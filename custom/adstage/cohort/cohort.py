@@ -1,0 +1,241 @@
+"""A cohort table or MONAI data list, validated and turned into scans."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import pandas as pd
+
+from adstage.cohort.scans import Scan, find_t1_scans, is_picture, unique_names
+from adstage.cohort.splits import check_supplied_split
+from adstage.cohort.tables import TABLES, Table, key, read_table
+from adstage.errors import InputError
+from adstage.files import as_path
+
+PATHS = ("image", "bold", "confounds", "timeseries")
+COLUMNS = ("subject", "image", "label", "scan", "slice", "visit", "date", "space", "split", "site", "sex", *PATHS[1:])
+RANGES = {
+    "mmse": ("MMSE", 0, 30),
+    "cdr_sb": ("CDR sum of boxes", 0, 18),
+    "moca": ("MoCA", 0, 30),
+    "age": ("age", 0, 120),
+    "tr": ("the repetition time in seconds", 0.1, 10),
+}
+SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+SEXES = {"m": 1.0, "male": 1.0, "man": 1.0, "f": 0.0, "female": 0.0, "woman": 0.0}
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Scans to work on, the table that they came from, and those set aside with the reason."""
+
+    scans: list[Scan]
+    table: Table | None = None
+    set_aside: list[tuple[Scan, str]] = field(default_factory=list)
+
+    @property
+    def simulated(self) -> bool:
+        return any(scan.cells.get("source") == "simulated" for scan in self.scans)
+
+
+def _read_data_list(path: Path) -> Table:
+    """A MONAI data list as a table. Its sections are the split, and its ``labels`` name integer classes."""
+    if not path.is_file():
+        raise InputError(f"{path} does not exist.")
+    try:
+        content = json.loads(path.read_bytes())
+        content = {"training": content} if isinstance(content, list) else content
+        names = content.get("labels", {})
+        names = {str(k): v for k, v in (enumerate(names) if isinstance(names, list) else names.items())}
+        sections = {name: items for name, items in content.items() if name in SPLITS and items}
+        rows = []
+        for section, items in sections.items():
+            for item in items:
+                cells = {"image": item} if isinstance(item, str) else item
+                row = {key(name): "" if value is None else str(value) for name, value in cells.items()}
+                if "label" in row:
+                    row["label"] = str(names.get(row["label"], row["label"]))
+                rows.append(({"split": section} if len(sections) > 1 else {}) | row)
+    except (ValueError, AttributeError, TypeError) as error:
+        raise InputError(f"{path.name} is not a MONAI data list; data_lists/ has an example.") from error
+    return Table(path, pd.DataFrame(rows, range(1, len(rows) + 1), dtype=str).fillna(""))
+
+
+def _choice(table: Table, column: str, choices: dict[str, str]) -> pd.Series:
+    text = table.text(column).str.lower()
+    if (wrong := ~text.isin([*choices, ""])).any():
+        allowed = " or ".join(dict.fromkeys(choices.values()))
+        raise table.fault(wrong.idxmax(), f"{column} is {text[wrong.idxmax()]!r}, but must be {allowed}.")
+    return text.map(choices).fillna("")
+
+
+def _numbers(table: Table) -> pd.DataFrame:
+    """Every column that holds numbers, with those that we know range-checked."""
+    columns = {}
+    for name in table.cells.columns.difference(COLUMNS):
+        if name not in RANGES:
+            with suppress(InputError):
+                columns[name] = table.numbers(name)
+            continue
+        (title, low, high), values = RANGES[name], table.numbers(name)
+        if (wrong := (values < low) | (values > high)).any():
+            problem = f"{name} is {values[wrong.idxmax()]:g}, but {title} runs from {low} to {high}."
+            raise table.fault(wrong.idxmax(), f"{problem} Correct it or leave the cell empty.")
+        columns[name] = values
+    sex = table.text("sex")
+    columns["sex"] = sex.str.lower().map(SEXES).astype(float).fillna(pd.to_numeric(sex, errors="coerce"))
+    return pd.DataFrame(columns, table.cells.index)
+
+
+def _one_spelling(names: pd.Series) -> pd.Series:
+    """Names that differ only in letter case, all in their commonest spelling."""
+    spelling = {str(name).lower(): name for name in names.value_counts().index[::-1]}
+    return names.str.lower().map(spelling)
+
+
+def visit_order(visit: str) -> tuple[int, list[float]]:
+    """Sorts screening and baseline first, then by the numbers in a visit's name: m6 before m12."""
+    first = visit.lower() in ("sc", "scmri", "screening", "bl", "baseline", "init")
+    return not first, [float(number) for number in re.findall(r"\d+(?:\.\d+)?", visit)] or [float("inf")]
+
+
+def _tidy(table: Table) -> pd.DataFrame:
+    """The known columns, checked and in one spelling, with absolute paths, in order of time and slice."""
+    rows = table.cells.copy()
+    for column in PATHS:
+        rows[column] = [
+            os.path.normpath(table.path.parent / os.path.expanduser(cell.replace("\\", "/"))) if cell else ""
+            for cell in table.text(column)
+        ]
+    rows["subject"] = _one_spelling(table.cells.get("subject", table.text()))
+    rows["label"] = _one_spelling(table.text("label"))
+    rows["space"] = _choice(table, "space", {"native": "native", "mni": "mni"})
+    rows["split"] = _choice(table, "split", SPLITS)
+    rows["scan"], rows["visit"], rows["site"] = table.text("scan"), table.text("visit"), table.text("site")
+    rows["date"] = table.dates("date").dt.strftime("%Y-%m-%d").fillna("")
+    if (twice := rows["image"].duplicated() & (rows["image"] != "")).any():
+        row = twice.idxmax()
+        first = (rows["image"] == rows["image"][row]).idxmax()
+        people = " and ".join(dict.fromkeys(rows["subject"][[first, row]]))
+        raise table.fault(row, f"{table.cells['image'][row]} is already in row {first} ({people}). Remove one.")
+    dated = (rows["date"] != "").groupby(rows["subject"]).transform("all")
+    when = zip(
+        rows["date"].where(dated, ""), map(visit_order, rows["visit"]), table.numbers("slice").fillna(0), strict=True
+    )
+    order, person = (
+        dict(zip(rows.index, when, strict=True)),
+        dict(zip(rows.index, pd.factorize(rows["subject"])[0], strict=True)),
+    )
+    return rows.loc[sorted(rows.index, key=lambda row: (person[row], order[row]))]
+
+
+def _scans(table: Table, space: str, each_picture: bool) -> list[Scan]:
+    rows = _tidy(table).to_dict("index")
+    numbers = _numbers(table).to_dict("index")
+    groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for number, row in rows.items():
+        stacked = is_picture(Path(row["image"])) and not each_picture and (row["scan"] or row["subject"])
+        groups[(row["subject"], row["scan"] or row["visit"] + row["date"]) if stacked else (str(number),)].append(
+            number
+        )
+
+    scans, sources = [], []
+    for group, members in groups.items():
+        row = rows[members[0]]
+        for column in ("label", "split"):
+            if other := next((n for n in members if rows[n][column] != row[column]), None):
+                both = f"{row[column] or 'blank'} and {rows[other][column] or 'blank'}"
+                raise table.fault(
+                    other, f"{row['subject']} has pictures with {column} {both}. One scan has one {column}."
+                )
+        files = {column: Path(row[column]) if row[column] else None for column in PATHS[1:]}
+        images = tuple(Path(rows[n]["image"]) for n in members if rows[n]["image"])
+        named = "" if each_picture and is_picture(Path(row["image"])) else row["scan"]
+        by_person = len(group) > 1 or not images  # otherwise the file names it
+        name = named or ("_".join(filter(None, (row["subject"], row["visit"]))) if by_person else "")
+        known = {column: value for column, value in numbers[members[0]].items() if value == value}
+        scan = Scan(name, row["subject"], images, row["label"], row["space"] or space, row["split"], **files)
+        scans.append(replace(scan, cells=row, numbers=known, rows=tuple(members)))
+        sources.append(images[0] if images else table.path)
+    return _named(scans, sources)
+
+
+def _named(scans: list[Scan], sources: list[Path]) -> list[Scan]:
+    """Give every scan a name of its own, and a person where it has none."""
+    stems = iter(unique_names([source for scan, source in zip(scans, sources, strict=True) if not scan.name]))
+    taken: set[str] = set()
+    named = []
+    for scan in scans:
+        name = scan.name or next(stems)
+        for candidate in (name, f"{scan.subject}_{name}", f"{name}~{len(named) + 1}"):
+            if candidate.lower() not in taken:
+                break
+        taken.add(candidate.lower())
+        named.append(replace(scan, name=candidate, subject=scan.subject or candidate))
+    return named
+
+
+def read_cohort_table(path: Path) -> Table:
+    table = _read_data_list(path) if path.suffix.lower() == ".json" else read_table(path, (*COLUMNS, *RANGES))
+    if table.cells.empty:
+        raise InputError(f"{path.name} has no rows.")
+    if "timeseries" not in table and "bold" not in table:
+        table.require("image")
+    return table
+
+
+def load_cohort(data: object, *, visits: str = "baseline", split: str = "person", space: str = "native") -> Cohort:
+    """A labelled cohort, with every named file present. Under ``split="slice"`` each picture is a scan."""
+    path = as_path(data)
+    if path.is_dir():
+        raise InputError(
+            f"{path} is a folder. Make a cohort table from it with: adstage cohort FOLDER --out cohort.csv"
+        )
+    table = read_cohort_table(path)
+    table.require("subject", "label")
+    if (blank := table.cells["subject"] == "").any():
+        raise table.fault(blank.idxmax(), "subject is empty, and splits go by person. Fill it in.")
+    scans = _scans(table, space, each_picture=split == "slice")
+    if split == "slice" and not all(scan.is_picture for scan in scans):
+        raise InputError("--split slice is for cohorts of 2D pictures; volumes are always split by person.")
+    if split != "slice":
+        check_supplied_split(scans)
+    kept, set_aside, seen = [], [], set()
+    for scan in scans:
+        named = [*zip(scan.rows, scan.images, strict=False)]
+        for row, file in named + [(scan.rows[0], f) for f in (scan.bold, scan.confounds, scan.timeseries) if f]:
+            if not file.exists():
+                raise table.fault(row, f"{file} does not exist. Paths are relative to the table.")
+        if not scan.label:
+            set_aside.append((scan, "no label"))
+        elif visits == "baseline" and split != "slice" and scan.subject in seen:
+            set_aside.append((scan, "not the person's first scan"))
+        else:
+            kept.append(scan)
+            seen.add(scan.subject)
+    return Cohort(kept, table, set_aside)
+
+
+def find_scans(data: object, *, space: str = "native") -> Cohort:
+    """Scans to assess, from any mix of scans, folders and tables. Labels and people are optional."""
+    inputs: Sequence[object] = data if isinstance(data, list | tuple) else [] if data is None else [data]
+    scans, bare, table = [], [], None
+    for path in dict.fromkeys(map(as_path, inputs)):
+        if path.suffix.lower() in (*TABLES, ".json") and not path.is_dir():
+            table = read_cohort_table(path)
+            scans += _scans(table, space, each_picture=False)
+        elif not path.is_dir():
+            if not path.exists() and len(inputs) == 1:
+                raise InputError(f"{path} does not exist.")
+            bare.append(path)
+        elif found := list(find_t1_scans(path)):
+            bare += found
+        else:
+            raise InputError(f"{path} holds no scans (NIfTI, Analyze, MGZ, NRRD, MetaImage, DICOM or pictures).")
+    scans += [Scan("", "", (path,), space=space) for path in dict.fromkeys(bare)]
+    return Cohort(_named(scans, [scan.images[0] if scan.images else Path() for scan in scans]), table)

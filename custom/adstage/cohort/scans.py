@@ -1,0 +1,112 @@
+"""What a scan is, and finding scans in folders."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+VOLUMES = (".nii.gz", ".nii", ".mgz", ".mgh", ".hdr", ".hdr.gz", ".img", ".img.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
+PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
+T1_NAME = re.compile(r"mp[-_ ]?rage|mpr(?![a-z])|f?spgr|bravo|tfl|tfe|t1", re.I)
+NOT_T1_NAME = re.compile(r"flair|t2|dti|dwi|locali[sz]er|scout|calibrat|field.?map|b1.?(body|head)|asl|mask", re.I)
+OTHER_BIDS = re.compile(
+    r"sub-.*_(bold|boldref|sbref|T2w|FLAIR|dwi|epi|asl|mask|dseg|probseg|phasediff|magnitude\d)\.nii"
+)
+OUTPUT_MARK = ".adstage.json"
+
+
+@dataclass(frozen=True)
+class Scan:
+    """One visit's data: a volume or a person's pictures, with whatever else was measured then."""
+
+    name: str
+    subject: str
+    images: tuple[Path, ...] = ()
+    label: str = ""
+    space: str = "native"
+    split: str = ""
+    bold: Path | None = None
+    confounds: Path | None = None
+    timeseries: Path | None = None
+    cells: dict[str, str] = field(default_factory=dict)  # the table's row, as text
+    numbers: dict[str, float] = field(default_factory=dict)  # its numeric cells; sex is 1 for male
+    rows: tuple[int, ...] = ()
+
+    @property
+    def is_picture(self) -> bool:
+        return bool(self.images) and is_picture(self.images[0])
+
+
+def is_picture(path: Path) -> bool:
+    return path.name.lower().endswith(PICTURES)
+
+
+def stem(path: Path) -> str:
+    """A file's name without its image ending."""
+    ending = next((ending for ending in VOLUMES + PICTURES if path.name.lower().endswith(ending)), "")
+    return path.name[: len(path.name) - len(ending)]
+
+
+def is_dicom(path: Path) -> bool:
+    if not path.is_file() or path.name == "DICOMDIR":
+        return False
+    with path.open("rb") as stream:
+        return stream.read(132)[128:] == b"DICM"
+
+
+def find_images(folder: Path) -> Iterator[Path]:
+    """Volumes, pictures and DICOM series folders below a folder, except hidden files and adstage's own outputs."""
+    visited = set()
+    for root, folders, files in os.walk(folder, followlinks=True):
+        here = Path(root)
+        if here.resolve() in visited or (OUTPUT_MARK in files and here != folder):
+            folders.clear()
+            continue
+        visited.add(here.resolve())
+        own = ("gradcam", "figures", "earlier") if OUTPUT_MARK in files else ()
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")) and name not in own)
+        files = sorted(name for name in files if not name.startswith("."))
+        images = [name for name in files if name.lower().endswith(VOLUMES + PICTURES)]
+        headers = {name.replace(".hdr", ".img") for name in images if ".hdr" in name}
+        yield from (here / name for name in images if name not in headers)
+        if any(is_dicom(here / name) for name in [name for name in files if name not in images][:8]):
+            yield here
+
+
+def _study_of(series: Path) -> str:
+    import pydicom
+
+    first = next(file for file in sorted(series.iterdir()) if is_dicom(file))
+    return str(pydicom.dcmread(first, specific_tags=["StudyInstanceUID"]).get("StudyInstanceUID", series))
+
+
+def find_t1_scans(folder: Path) -> Iterator[Path]:
+    """What to assess in a folder. BIDS files of other kinds are left out, and the series of one DICOM study, where
+    they have a folder to themselves, count as one scan whose T1w is chosen on reading."""
+    found = [path for path in find_images(folder) if not OTHER_BIDS.match(path.name)]
+    studies = {path: _study_of(path) for path in found if path.is_dir()}
+    series = defaultdict(list)
+    for path, study in studies.items():
+        series[study].append(path)
+    yield from (path for path in found if path not in studies)
+    for study, paths in series.items():
+        common = Path(os.path.commonpath(paths))
+        alone = all(other == study for path, other in studies.items() if path.is_relative_to(common))
+        yield from [common] if alone else paths
+
+
+def unique_names(paths: Sequence[Path]) -> list[str]:
+    """File stems, with folder names or a number added only where two collide, whatever their letter case."""
+    names = [stem(path) for path in paths]
+    for depth in range(3):
+        counts = Counter(name.lower() for name in names)
+        names = [
+            f"{path.parents[depth].name}_{name}" if counts[name.lower()] > 1 and depth < len(path.parents) - 1 else name
+            for name, path in zip(names, paths, strict=True)
+        ]
+        if len({name.lower() for name in names}) == len(names):
+            return names
+    counts = Counter(stem(path).lower() for path in paths)
+    return [stem(p) if counts[stem(p).lower()] == 1 else f"{stem(p)}~{index}" for index, p in enumerate(paths, 1)]

@@ -1,0 +1,149 @@
+"""The one reader of users' tables: CSV, TSV and xlsx as people save them."""
+
+import csv
+import io
+import re
+import zipfile
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import pandas as pd
+
+from adstage.errors import InputError
+from adstage.files import FORMULA
+
+MAX_ROWS, MAX_BYTES = 500_000, 300_000_000
+TITLE_ROWS = 30
+MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", ".", "-", "?"))
+TABLES = (".csv", ".tsv", ".txt", ".xlsx")
+
+
+def key(name: str) -> str:
+    """A column's name without regard to letter case or punctuation."""
+    return re.sub(r"[\W_]+", "_", name.lower()).strip("_")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells as stripped text, indexed by the row number that a spreadsheet shows, with ``key`` as column names."""
+
+    path: Path
+    cells: pd.DataFrame
+
+    def __contains__(self, column: str) -> bool:
+        return column in self.cells
+
+    def fault(self, row: Any, problem: str) -> InputError:
+        return InputError(f"{self.path.name}, row {row}: {problem}")
+
+    def require(self, *columns: str) -> None:
+        if absent := [column for column in columns if column not in self]:
+            raise InputError(f"{self.path.name} has no column {absent[0]!r}; it has {', '.join(self.cells)[:200]}.")
+
+    def text(self, *names: str) -> pd.Series:
+        """The first of these columns that the table has, with every spelling of "missing" as empty text."""
+        column = next((self.cells[name] for name in names if name in self), pd.Series("", self.cells.index, dtype=str))
+        return column.mask(column.str.lower().isin(MISSING), "")
+
+    def numbers(self, *names: str) -> pd.Series:
+        """Numbers with a decimal point or comma; NaN where missing."""
+        text = self.text(*names).str.replace("\u2212", "-")
+        doubtful = text.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}")
+        if doubtful.any() and not (text.str.contains(",") & ~doubtful).any():
+            row = doubtful.idxmax()
+            raise self.fault(row, f"the comma in {text.name} {text[row]} may mark decimals or thousands. Use a point.")
+        values = pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float)
+        if (wrong := (text != "") & ~(values.abs() < float("inf"))).any():
+            row = wrong.idxmax()
+            raise self.fault(row, f"{text.name} is {text[row]!r}, not a number. Correct it or leave the cell empty.")
+        return values
+
+    def dates(self, *names: str, month_first: bool = False) -> pd.Series:
+        """Dates in any common spelling; NaT where missing. Day and month must be told apart by the column itself."""
+        text = self.text(*names)
+        parts = text.str.extract(r"^(\d{1,2})([/.-])(\d{1,2})[/.-]\d{2,4}\b").dropna()
+        first, second = parts[0].astype(int), parts[2].astype(int)
+        day_first = bool((first > 12).any() or (len(parts) and (parts[1] == ".").all()))
+        if day_first and (second > 12).any():
+            raise self.fault((second > 12).idxmax(), f"{text.name} mixes day-first and month-first dates.")
+        if not (day_first or month_first or (second > 12).any()) and (first != second).any():
+            row = (first != second).idxmax()
+            raise self.fault(row, f"{text.name} {text[row]} may be day or month first. Write it as YYYY-MM-DD.")
+        serial = text.str.fullmatch(r"[2-6]\d{4}(\.\d+)?")  # a spreadsheet's day count
+        dates = pd.to_datetime(text.mask(serial, ""), format="mixed", errors="coerce", utc=True).dt.tz_localize(None)
+        if day_first:
+            dates[parts.index] = pd.to_datetime(text[parts.index], format="mixed", dayfirst=True, errors="coerce")
+        if serial.any():
+            dates[serial] = pd.to_datetime(text[serial].astype(float).floordiv(1), unit="D", origin="1899-12-30")
+        if (wrong := (text != "") & ~dates.dt.year.between(1900, 2200)).any():
+            row = wrong.idxmax()
+            raise self.fault(row, f"{text.name} is {text[row]!r}, not a date. Write it as YYYY-MM-DD.")
+        return dates.dt.normalize()
+
+
+def _cell_text(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, int) and re.fullmatch("0+", cell.number_format):  # an id shown with leading zeros
+        return str(value).zfill(len(cell.number_format))
+    return "" if value is None else str(value).removesuffix(" 00:00:00")
+
+
+def _readings(path: Path) -> Iterator[Iterator[list[str]]]:
+    """The ways in which a file could be rows: each sheet of a workbook, or each delimiter of a text."""
+    if path.suffix.lower() == ".xlsx":
+        import openpyxl
+
+        for sheet in openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True):
+            yield ([_cell_text(cell) for cell in row] for row in sheet.iter_rows())
+        return
+    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    for delimiter in ",;\t|":
+        yield csv.reader(io.StringIO(str(text or ""), newline=""), delimiter=delimiter, skipinitialspace=True)
+
+
+def _plain(cell: str) -> str:
+    cell = cell.strip()
+    return cell[1:] if cell.startswith("'") and FORMULA.match(cell, 1) else cell
+
+
+def read_table(path: Path, known: Collection[str]) -> Table:
+    """Read a table whose header is the early row that names most of the ``known`` columns."""
+    if not path.is_file():
+        raise InputError(f"{path} does not exist." if not path.exists() else f"{path} is a folder, not a table.")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path.name} is over the limit of {MAX_BYTES // 10**6} MB for a table.")
+    try:
+        options = [(list(islice(rows, TITLE_ROWS)), rows) for rows in _readings(path)]
+        headers = [
+            (len({key(cell) for cell in row}.intersection(known)), -line, -option)
+            for option, (top, _) in enumerate(options)
+            for line, row in enumerate(top)
+        ]
+        matches, line, option = (abs(part) for part in max(headers, default=(0, 0, 0)))
+        if not matches:
+            raise InputError(f"{path.name} has no header row with columns such as {', '.join(list(known)[:3])}.")
+        top, rest = options[option]
+        rows = top[line + 1 :] + list(islice(rest, MAX_ROWS + 1))
+    except (csv.Error, zipfile.BadZipFile, KeyError) as error:
+        raise InputError(f"{path.name} is not a readable table. Save it as CSV or xlsx.") from error
+    if len(rows) > MAX_ROWS:
+        raise InputError(f"{path.name} is over the limit of {MAX_ROWS:,} rows.")
+
+    names = [key(cell) for cell in top[line]]
+    if twice := [name for name in known if names.count(name) > 1]:
+        raise InputError(f"{path.name} has two columns named {twice[0]!r}. Remove or rename one.")
+    records = {}
+    for number, row in enumerate(rows, line + 2):
+        cells = [_plain(cell) for cell in row]
+        if any(cells[len(names) :]):
+            raise InputError(f"{path.name}, row {number}: it has more cells than the header. Quote text with commas.")
+        if any(cells) and row != top[line]:
+            records[number] = cells[: len(names)] + [""] * (len(names) - len(cells))
+    frame = pd.DataFrame(list(records.values()), list(records), names, dtype=str)
+    return Table(path, frame.loc[:, (frame.columns != "") & ~frame.columns.duplicated()])

@@ -1,0 +1,29 @@
+"""The errors that a user can act on, and how they reach the terminal."""
+
+
+class InputError(ValueError):
+    """Something that the user gave cannot be used. The message is one line: the cause, then the fix."""
+
+
+class ScanError(InputError):
+    """One scan cannot be assessed. The message becomes its status; other scans go on."""
+
+
+def user_error(error: BaseException | None) -> InputError | OSError | None:
+    """The cause worth showing, from inside the wrappers that MONAI puts around an error; None for a bug."""
+    while error is not None and not isinstance(error, InputError | OSError):
+        error = error.__cause__
+    return error
+
+
+def one_line(error: BaseException) -> str:
+    """An error's message on one line."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def some(names: list[str], most: int = 5) -> str:
+    """A few names for a message, with a count of the rest."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

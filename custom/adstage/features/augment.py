@@ -1,0 +1,56 @@
+"""Random changes to a training batch, all at once and on its device."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+THIN = 16  # an axis shorter than this is neither moved nor turned
+
+
+@dataclass(frozen=True)
+class Augment:
+    """Each strength is the most that a change can be; 0 switches it off.
+
+    Args:
+        affine: rotation, scale and shear, as a fraction.
+        shift: translation, as a fraction of the view's side. Without ``affine`` it is by whole voxels.
+        gamma: contrast of the T1w channel, as the logarithm of an exponent.
+        flip: swap left and right in half of the batches. For views whose first axis runs that way.
+        mixup: the Beta parameter with which two samples and their labels are blended (arXiv:1710.09412).
+    """
+
+    affine: float = 0.0
+    shift: float = 0.0
+    gamma: float = 0.0
+    flip: bool = False
+    mixup: float = 0.0
+
+    def _moved(self, image: Tensor) -> Tensor:
+        sides = torch.tensor(image.shape[2:])
+        free = sides >= THIN
+        if not self.affine:
+            steps = (torch.empty(len(sides)).uniform_(-self.shift, self.shift) * sides * free).round().long()
+            return image.roll(steps.tolist(), list(range(2, image.dim()))) if steps.any() else image
+        free = free.flip(0)  # affine_grid counts axes from the last
+        change = torch.empty(len(image), len(sides), len(sides) + 1).uniform_(-1, 1) * free[:, None]
+        change *= torch.cat([self.affine * free, torch.tensor([2 * self.shift])])
+        theta = (torch.eye(len(sides), len(sides) + 1) + change).to(image.device)
+        where = F.affine_grid(theta, list(image.shape), align_corners=False)
+        return F.grid_sample(image, where, padding_mode="border", align_corners=False)
+
+    def __call__(self, image: Tensor, numeric: Tensor, target: Tensor, *, t1: bool) -> tuple[Tensor, Tensor, Tensor]:
+        each = (len(image),) + (1,) * (image.dim() - 1)
+        if image.shape[1]:
+            image = self._moved(image)
+            if self.flip and torch.rand(()) < 0.5:
+                image = image.flip(2)
+        if self.gamma and t1:
+            exponent = torch.empty(each).uniform_(-self.gamma, self.gamma).exp().to(image.device)
+            image[:, :1] = (image[:, :1].clamp(min=1e-6).log() * exponent).exp()
+        if self.mixup:
+            share = torch.distributions.Beta(self.mixup, self.mixup).sample((len(image), 1)).to(image.device)
+            image = image.lerp(image.roll(1, 0), share.view(each))
+            numeric, target = numeric.lerp(numeric.roll(1, 0), share), target.lerp(target.roll(1, 0), share)
+        return image, numeric, target

@@ -1,0 +1,80 @@
+"""A scan's image channels, cut into the views that a network reads."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.transforms.transform import Transform
+from PIL import Image
+from torch import Tensor
+
+from adstage import features
+from adstage.errors import ScanError
+from adstage.features.layout import Layout
+from adstage.preprocess import quality
+from adstage.preprocess.correction import normalise, tissue_levels
+from adstage.preprocess.geometry import Volume
+from adstage.preprocess.reading import read_picture
+from adstage.preprocess.t1 import Aligned
+from adstage.preprocess.template import brain_depth
+
+TEXTURES = ("mean", "std", "contrast", "dissimilarity", "homogeneity", "ASM", "energy", "max", "entropy")
+BRIGHTEST = 1.2  # of a normalised image, where white matter is 1
+SKETCH_VOXELS, SKETCH_SIDE = 12_000, 42
+
+
+class TextureMaps(Transform):
+    """The nine texture maps of a normalised brain, each scaled by a constant to about 0 to 1."""
+
+    def __init__(self, levels: int = 8, radius: int = 2, planar: bool = True) -> None:
+        self.options: dict[str, Any] = {"levels": levels, "radius": radius, "planar": planar}
+        top = levels - 1
+        self.scales = torch.tensor([top, top / 3, top**2 / 12, top / 4, 1, 1, 1, 1, 2 * np.log(levels)]).float()
+
+    def __call__(self, data: Tensor, mask: Tensor | None = None) -> Tensor:
+        levels = self.options["levels"]
+        grey = (data * (levels / BRIGHTEST)).clamp(0, levels - 1).to(torch.uint8).numpy()
+        maps = features.texture_maps(grey, None if mask is None else mask.numpy(), **self.options)
+        return torch.from_numpy(maps).div_(self.scales[:, None, None, None])
+
+
+def normalised_brain(aligned: Aligned, layout: Layout) -> Volume:
+    """The scan on the model's grid, with tissue levels fixed on deep voxels that any brain mask keeps."""
+    grid, brain = layout.grid, aligned.brain
+    blur = np.sqrt(np.maximum(grid.spacing.min() ** 2 - brain.grid.spacing**2, 0)) / 2.355
+    depth = brain_depth().on(grid).data
+    present = (brain.holding(brain.data != 0).on(grid, "nearest").data > 0) & (depth > 0.1)
+    seen = aligned.field.covers(layout.region, depth.device)
+    quality.check_region(Volume(present, grid.affine).cropped(layout.crop), seen)
+    values = brain.smoothed(blur).on(grid).data
+    return Volume(normalise(values, tissue_levels(values[present & (depth > 0.9)])) * present, grid.affine)
+
+
+def volume_views(
+    aligned: Aligned, layout: Layout, *, t1: bool, texture: dict[str, Any] | None
+) -> dict[str, np.ndarray]:
+    """``views`` for the network, and a coarse ``sketch`` for the leak audit and the voxel baseline."""
+    quality.check_assessable(aligned.facts["quality"])
+    brain = normalised_brain(aligned, layout)
+    channels = [brain.data[None]] if t1 else []
+    if texture is not None:
+        channels.append(TextureMaps(**texture)(brain.data, brain_depth().on(brain.grid).data > 0.1))
+    spacing = (np.prod(brain.grid.spacing * brain.grid.shape) / SKETCH_VOXELS) ** (1 / 3)
+    sketch = brain.smoothed(spacing / 3).coarser(spacing).data[None]
+    return {"views": layout.cut(torch.cat(channels).half()).numpy(), "sketch": sketch.half().numpy()}
+
+
+def picture_views(paths: Sequence[Path], layout: Layout) -> dict[str, np.ndarray]:
+    """As ``volume_views``. Each picture is scaled by itself, since brightness can jump between one person's slices."""
+    views, sketches = [], []
+    for path in paths:
+        picture = read_picture(path)
+        pixels = np.asarray(picture.resize((layout.shape[1], layout.shape[0]), Image.Resampling.BILINEAR))
+        low, high = np.percentile(pixels, [1, 98])
+        if not high > low:
+            raise ScanError("the picture is almost blank")
+        views.append(((pixels - low) / (high - low)).clip(0, 2).astype(np.float32))
+        sketches.append(np.asarray(Image.fromarray(views[-1]).resize((SKETCH_SIDE,) * 2, Image.Resampling.BILINEAR)))
+    return {"views": np.array(views, np.float16)[:, None], "sketch": np.array(sketches, np.float16)}

@@ -1,0 +1,1 @@
+"""Ignite handlers: metrics, Grad-CAM, checkpoints, progress and MLflow."""

@@ -1,0 +1,114 @@
+"""Grad-CAM (Selvaraju et al. 2017) for a scan's predicted class, and the share of each input in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine, Events
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from adstage.handlers.metrics import ScanScores
+from adstage.model.inputs import Prepared
+from adstage.networks.classifier import Classifier
+from adstage.networks.precision import channels_last
+
+VIEWS_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """``maps`` has one map a view, from 0 to 1 over the scan. The shares of each kind of input sum to 1."""
+
+    maps: Tensor
+    channel_shares: np.ndarray
+    numeric_shares: np.ndarray
+
+
+def _layers(network: nn.Module) -> list[nn.Module]:
+    """Where to look: the end of the papers' networks' convolutions, or any convolution of another network."""
+    if hasattr(network, "cell_size"):
+        return [network.features] if isinstance(network.features, nn.Module) else []
+    return [module for module in network.modules() if isinstance(module, nn.Conv2d | nn.Conv3d)]
+
+
+def _spread(cells: Tensor, shape: torch.Size, network: Any, padded: int) -> Tensor:
+    """Interpolate cells to the view's voxels, from where each cell's centre lies."""
+    for axis, side in enumerate(shape, start=1):
+        count = cells.shape[axis]
+        size = getattr(network, "cell_size", max(side, padded) / count)
+        position = (torch.arange(side) - getattr(network, "cell_offset", (size - 1) / 2)) / size
+        weights = (1 - (position.clamp(0, count - 1) - torch.arange(count)[:, None]).abs()).clamp(min=0)
+        cells = (cells.movedim(axis, -1) @ weights.to(cells)).movedim(-1, axis)
+    return cells
+
+
+def _shares(parts: Tensor) -> np.ndarray:
+    return (parts / parts.sum().clamp(min=1e-30)).cpu().numpy()
+
+
+@torch.enable_grad()
+def explain(classifier: Classifier, views: Tensor, numeric: Tensor, target: int) -> Explanation:
+    """What raises the logit of ``target`` above the mean logit, in one scan's views.
+
+    Activations are weighted by their own gradients, not by each channel's mean gradient (HiResCAM, arXiv:2011.08891).
+    The two are equal under a global average; under a flattened grid only this one marks where the evidence is.
+    """
+    members = classifier.eval().each_member()
+    seen: dict[int, Tensor] = {}
+
+    def keeper(index: int) -> Callable[..., Tensor]:
+        def keep(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+            if index not in seen or output[0, 0].numel() > 1 or hasattr(members[index].network, "cell_size"):
+                seen[index] = output
+            return output.clone()  # an in-place activation must not overwrite what was kept
+
+        return keep
+
+    hooks = [layer.register_forward_hook(keeper(n)) for n, m in enumerate(members) for layer in _layers(m.network)]
+    maps, channels, numbers = [], views.new_zeros(views.shape[1]), torch.zeros_like(numeric)
+    try:
+        for part in views.split(VIEWS_AT_ONCE):
+            image, values = channels_last(part).clone().requires_grad_(), numeric.clone().requires_grad_()
+            seen.clear()
+            logits = classifier(image, values.expand(len(image), -1))
+            wanted = [image, values, *seen.values()]
+            slopes = torch.autograd.grad((logits[:, target] - logits.mean(1)).sum(), wanted, materialize_grads=True)
+            channels += (slopes[0] * part).abs().transpose(0, 1).flatten(1).sum(1)
+            numbers += slopes[1]
+            heat = part.new_zeros(len(part), *part.shape[2:])
+            if seen:
+                cells = sum((a.detach() * slope).sum(1) for a, slope in zip(wanted[2:], slopes[2:], strict=True))
+                heat = _spread(cells.clamp(min=0), part.shape[2:], members[0].network, classifier.min_side)
+            maps.append(heat.cpu())
+    finally:
+        for hook in hooks:
+            hook.remove()
+    heat = torch.cat(maps)
+    centre = torch.stack([member.mean for member in members]).mean(0)
+    moved = (numbers * (numeric - centre)).abs().nan_to_num()
+    return Explanation(heat / heat.max().clamp(min=1e-30), _shares(channels), _shares(moved))
+
+
+class GradCAM:
+    """After an evaluator's pass, explains up to ``most`` scans, taken from each class in turn, to ``writer``."""
+
+    def __init__(
+        self, scores: ScanScores, writer: Callable[[Prepared, np.ndarray, Explanation], None], most: int | None = None
+    ) -> None:
+        self.scores, self.writer, self.most = scores, writer, most
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self)
+
+    def __call__(self, engine: Any) -> None:
+        dataset, probabilities, device = self.scores.dataset, self.scores.probabilities, engine.state.device
+        by_class = [(dataset.labels == label).nonzero()[:, 0].tolist() for label in dataset.labels.unique()]
+        order = [scan for turn in zip_longest(*by_class) for scan in turn if scan is not None][: self.most]
+        for scan in tqdm(order, desc="Explaining", leave=False, delay=1):
+            views = torch.from_numpy(np.array(dataset.views(scan))).to(device).float()
+            found = explain(engine.network, views, dataset.numeric[scan].to(device), int(probabilities[scan].argmax()))
+            self.writer(dataset.items[scan], probabilities[scan], found)

@@ -1,0 +1,140 @@
+"""Handlers of the trainer: seeds, progress, the best weights, and resuming after a kill."""
+
+import io
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine, Events
+from tqdm import tqdm
+
+from adstage.errors import InputError
+from adstage.files import digest, write_bytes
+from adstage.machine import rank, world_size
+from adstage.model.dataset import EvenBatches
+from adstage.notes import say
+
+CHECKPOINT = "checkpoint.pt"
+
+
+class Reseed:
+    """Seeds each epoch from its number, so a resumed run draws what an uninterrupted one would."""
+
+    def __init__(self, seed: int, batches: EvenBatches) -> None:
+        self.seed, self.batches = seed, batches
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_STARTED, self)
+
+    def __call__(self, engine: Engine) -> None:
+        self.batches.epoch = engine.state.epoch
+        torch.manual_seed(int(np.random.SeedSequence([self.seed, engine.state.epoch, rank()]).generate_state(1)[0]))
+
+
+class Progress:
+    """Shows a bar, stops on a loss that is not finite, and after each validation records a row of ``history``."""
+
+    def __init__(
+        self, validator: Engine, listeners: Sequence[Callable[[dict], None]] = (), quiet: bool = False
+    ) -> None:
+        self.validator, self.listeners, self.quiet = validator, listeners, quiet or rank() > 0
+        self.history: list[dict[str, float]] = []
+        self.losses: list[float] = []
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.STARTED, self._start)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._step)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._record)
+        engine.add_event_handler(Events.COMPLETED, lambda: self.bar.close())
+
+    def _start(self, engine: Any) -> None:
+        state = engine.state
+        total = state.max_epochs * state.epoch_length
+        self.bar = tqdm(
+            desc="Training", total=total, initial=state.iteration, disable=self.quiet, mininterval=1, delay=1
+        )
+
+    def _step(self, engine: Any) -> None:
+        self.losses.append(engine.state.output["loss"].item())
+        if not math.isfinite(self.losses[-1]):
+            self.bar.close()
+            raise InputError(f"The loss became NaN in epoch {engine.state.epoch}. Lower learning_rate and train again.")
+        self.bar.update()
+
+    def _record(self, engine: Any) -> None:
+        row = {"epoch": engine.state.epoch, "train_loss": float(np.mean(self.losses))}
+        row |= {f"val_{name}": value for name, value in self.validator.state.metrics.items()}
+        self.history.append(row | {"learning_rate": engine.optimizer.param_groups[0]["lr"]})
+        self.losses.clear()
+        self.bar.set_postfix({name: row.get(name) for name in ("epoch", "val_loss", "val_auc")}, refresh=False)
+        for listener in self.listeners:
+            listener(row)
+
+
+class Checkpoints:
+    """Keeps the weights with the lowest validation loss, and all that a restart needs, after every epoch.
+
+    Epochs before ``earliest``, a fraction of the run, are not candidates: with few validation people, a network that
+    has hardly learned can have the lowest loss by chance. When training ends, the network holds the best weights.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        identity: object,
+        network: torch.nn.Module,
+        parts: dict[str, Any],
+        progress: Progress,
+        earliest: float,
+    ) -> None:
+        self.path, self.identity, self.network, self.progress = (
+            folder / CHECKPOINT,
+            digest(identity, world_size()),
+            network,
+            progress,
+        )
+        self.parts, self.earliest = {"network": network, **parts}, earliest
+        self.best: dict[str, Any] = {"loss": math.inf}
+
+    def attach(self, engine: Engine) -> None:
+        if rank() == 0:
+            engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
+
+    def _resume(self, trainer: Engine) -> None:
+        saved = torch.load(self.path, map_location="cpu", weights_only=True)
+        if saved["identity"] != self.identity:
+            raise InputError(
+                f"{self.path.parent} holds an unfinished run with other data or options. "
+                "Repeat its command to resume it, or choose another --out."
+            )
+        for name, part in self.parts.items():
+            part.load_state_dict(saved[name])
+        self.best, self.progress.history = saved["best"], saved["history"]
+        trainer.state.epoch, trainer.state.iteration = len(saved["history"]), saved["iteration"]
+        say(f"Resuming after epoch {trainer.state.epoch}.")
+        for listener in self.progress.listeners:
+            for row in saved["history"]:
+                listener(row)
+
+    def _save(self, engine: Any) -> None:
+        loss = self.progress.history[-1].get("val_loss", math.inf)
+        if loss <= self.best["loss"] and engine.state.epoch >= self.earliest * engine.state.max_epochs:
+            weights = {name: value.clone() for name, value in self.network.state_dict().items()}
+            self.best = {"loss": loss, "epoch": engine.state.epoch, "weights": weights}
+        saved = {"identity": self.identity, "best": self.best, "history": self.progress.history}
+        saved |= {"iteration": engine.state.iteration} | {name: part.state_dict() for name, part in self.parts.items()}
+        stream = io.BytesIO()
+        torch.save(saved, stream)
+        write_bytes(self.path, stream.getvalue())
+
+    def train(self, trainer: Any) -> None:
+        """Run the trainer from wherever it got to."""
+        if self.path.exists():
+            self._resume(trainer)
+        if trainer.state.epoch < trainer.state.max_epochs:
+            trainer.run()
+        if rank() == 0:
+            self.network.load_state_dict(self.best["weights"])

@@ -1,0 +1,1 @@
+"""From a download and its tables to a cohort table."""

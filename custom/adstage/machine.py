@@ -1,0 +1,73 @@
+"""What this machine offers: device, precision, cores, and the other processes of a job."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from tqdm import tqdm
+
+from adstage.errors import InputError
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+MAX_SCAN_THREADS = 8  # each holds about 1.5 GB while it works on a raw head
+
+
+def rank() -> int:
+    """This process's place among those that ``torchrun`` started."""
+    return int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def choose_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+def has_bfloat16(device: torch.device | str) -> bool:
+    """Whether the hardware computes in bfloat16; emulating it is slower than float32."""
+    if torch.device(device).type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def cluster(scheduler: str) -> Iterator["Client"]:
+    """A Dask client for an address, or for ``local``: one single-threaded process a core, on loopback."""
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise InputError("--scheduler needs Dask: install adstage with its [dask] extra.") from error
+    local = {"n_workers": torch.get_num_threads(), "threads_per_worker": 1, "dashboard_address": None}
+    with Client(**local, host="127.0.0.1") if scheduler == "local" else Client(scheduler) as client:
+        yield client
+
+
+def parallel_map(
+    work: Callable[[Item], Result], items: Sequence[Item], *, label: str, scheduler: str | None = None
+) -> list[Result]:
+    """``work`` on each item, in order, with a progress bar: on threads here, or on a Dask cluster."""
+    bar: dict[str, Any] = {"desc": label, "total": len(items), "leave": False, "delay": 1, "mininterval": 0.5}
+    if scheduler:
+        with cluster(scheduler) as client:
+            return [future.result() for future in tqdm(client.map(work, items, pure=False), **bar)]
+    cores = torch.get_num_threads()
+    threads = min(cores, len(items), MAX_SCAN_THREADS)
+    if threads < 2:
+        return [work(item) for item in tqdm(items, **bar)]
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(cores // threads,))
+    try:
+        return list(tqdm(pool.map(work, items), **bar))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(cores)

@@ -1,0 +1,125 @@
+"""From scans to what a recipe feeds its network, through the cache."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.transforms.transform import Transform
+
+from adstage.cohort.scans import Scan
+from adstage.errors import ScanError, one_line
+from adstage.features.connectivity import connectivity
+from adstage.features.views import picture_views, volume_views
+from adstage.machine import parallel_map
+from adstage.model.recipe import Recipe
+from adstage.preprocess.bold import BoldSettings
+from adstage.preprocess.cache import Cache, Computed, Entry, content_hash, stamp
+from adstage.preprocess.t1 import Aligned, aligned_t1
+
+
+@dataclass
+class Prepared:
+    """A scan ready for the network, or with the ``status`` that says why not."""
+
+    scan: Scan
+    status: str = "ok"
+    warnings: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    image: Entry | None = None
+    functional: Entry | None = None
+    numeric: list[float] = field(default_factory=list)
+
+    @property
+    def views(self) -> int:
+        return self.image.facts["views"] if self.image else 1
+
+    @property
+    def content(self) -> str:
+        """A hash that is equal for copies of one scan."""
+        source = self.image or self.functional
+        return source.facts["content"] if source else self.scan.name
+
+
+@dataclass(frozen=True)
+class PrepareScan(Transform):
+    """The deterministic part of a recipe. A failed T1w stops the scan; other inputs can be missing."""
+
+    recipe: Recipe
+    cache: Cache
+    atlas: Path | None = None
+    device: torch.device | str = "cpu"
+
+    def aligned(self, scan: Scan) -> Aligned:
+        steps = self.recipe.t1_steps
+        return aligned_t1(scan.images[0], space=scan.space, steps=steps, cache=self.cache, device=self.device)
+
+    def _image(self, scan: Scan) -> Entry:
+        recipe = self.recipe
+        if scan.is_picture != (recipe.kind == "pictures"):
+            raise ScanError(
+                f"the model reads {'volumes, not pictures' if scan.is_picture else 'pictures, not volumes'}"
+            )
+        if not all(path.exists() for path in scan.images):
+            raise ScanError("the file does not exist")
+        t1, texture = "t1" in recipe.inputs, recipe.texture if "texture" in recipe.inputs else None
+
+        def compute() -> Computed:
+            facts: dict[str, Any] = {"warnings": []}
+            if scan.is_picture:
+                arrays = picture_views(scan.images, recipe.layout)
+            else:
+                aligned = self.aligned(scan)
+                arrays, facts = volume_views(aligned, recipe.layout, t1=t1, texture=texture), aligned.facts
+            return arrays, facts | {"views": len(arrays["views"]), "content": content_hash(scan.images)}
+
+        key = (stamp(scan.images), scan.space, recipe.t1_steps, vars(recipe.layout), t1, texture)
+        return self.cache.get(("views", key), compute)
+
+    def _fill(self, item: Prepared) -> None:
+        scan, recipe = item.scan, self.recipe
+        if recipe.channel_names and scan.images:
+            item.image = self._image(scan)
+            item.warnings += item.image.facts["warnings"]
+        elif recipe.channel_names:
+            item.missing.append("a T1w")
+            item.warnings.append("no T1w")
+        if "fc" in recipe.inputs:
+            try:
+                item.functional = connectivity(
+                    scan,
+                    settings=BoldSettings(**recipe.bold),
+                    steps=recipe.t1_steps,
+                    atlas=self.atlas,
+                    cache=self.cache,
+                )
+                item.warnings += item.functional.facts["warnings"]
+            except ScanError as error:
+                item.missing.append("functional data")
+                item.warnings.append(f"no functional input: {one_line(error)}")
+        values = scan.numbers | (item.functional.facts["measures"] if item.functional else {})
+        item.numeric = [values.get(name, math.nan) for name in recipe.numeric_names]
+        for name in recipe.scores:
+            if name not in scan.numbers:
+                item.missing.append(name)
+                item.warnings.append(f"no {name}")
+        if item.image is None and all(map(math.isnan, item.numeric)):
+            raise ScanError("; ".join(item.warnings))
+
+    def __call__(self, data: Scan) -> Prepared:
+        item = Prepared(data)
+        try:
+            self._fill(item)
+        except ScanError as error:
+            return Prepared(data, one_line(error))
+        return item
+
+
+def prepare(scans: Sequence[Scan], transform: PrepareScan, scheduler: str | None = None) -> list[Prepared]:
+    return parallel_map(transform, scans, label="Preparing scans", scheduler=scheduler)
+
+
+def usable(items: Sequence[Prepared], split: str | None = None) -> list[Prepared]:
+    return [item for item in items if item.status == "ok" and split in (None, item.scan.split)]

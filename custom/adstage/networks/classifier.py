@@ -1,0 +1,86 @@
+"""One or more networks with everything that was fitted around them."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from adstage.networks.gscanet import GSCANet
+
+
+class WithNumeric(nn.Module):
+    """Any image network, with numeric inputs joined at its last linear layer as GSCANet joins them."""
+
+    def __init__(self, network: nn.Module, numeric_features: int, num_classes: int) -> None:
+        super().__init__()
+        self.network = network
+        self.classifier = nn.Linear(numeric_features, num_classes) if numeric_features else None
+
+    def forward(self, image: Tensor, numeric: Tensor) -> Tensor:
+        logits = self.network(image)
+        logits = logits[0] if isinstance(logits, tuple) else logits  # MONAI's ViT adds its hidden states
+        return logits if self.classifier is None else logits + self.classifier(numeric)
+
+
+class Member(nn.Module):
+    """A network, the scaling of its numeric inputs and its temperature."""
+
+    mean: Tensor
+    scale: Tensor
+    temperature: Tensor
+
+    def __init__(self, network: nn.Module, numeric_features: int, num_classes: int) -> None:
+        super().__init__()
+        self.fused = network if isinstance(network, GSCANet) else WithNumeric(network, numeric_features, num_classes)
+        self.register_buffer("mean", torch.zeros(numeric_features))
+        self.register_buffer("scale", torch.ones(numeric_features))
+        self.register_buffer("temperature", torch.ones(()))
+
+    @property
+    def network(self) -> nn.Module:
+        return self.fused if isinstance(self.fused, GSCANet) else self.fused.network
+
+    def standardise(self, numeric: Tensor) -> Tensor:
+        """A missing value takes the training mean."""
+        return torch.where(numeric.isnan(), 0.0, (numeric - self.mean) / self.scale)
+
+    def forward(self, image: Tensor, numeric: Tensor) -> Tensor:
+        return self.fused(image, self.standardise(numeric)).float() / self.temperature
+
+
+class Classifier(nn.Module):
+    """The mean of its members' calibrated logits, for a batch of views.
+
+    Args:
+        tissue: add fluid and grey-matter channels, computed from the first channel.
+        min_side: pad shorter sides with zeros, for networks that halve their input many times.
+    """
+
+    def __init__(
+        self,
+        network: Callable[[], nn.Module],
+        *,
+        num_classes: int,
+        numeric_features: int = 0,
+        members: int = 1,
+        tissue: bool = False,
+        min_side: int = 0,
+    ) -> None:
+        super().__init__()
+        self.numeric_features, self.tissue, self.min_side = numeric_features, tissue, min_side
+        self.members = nn.ModuleList(Member(network(), numeric_features, num_classes) for _ in range(members))
+
+    def each_member(self) -> list[Member]:
+        return [member for member in self.members if isinstance(member, Member)]
+
+    def forward(self, image: Tensor, numeric: Tensor | None = None) -> Tensor:
+        if numeric is None:
+            numeric = image.new_full((image.shape[0], self.numeric_features), torch.nan)
+        if self.tissue:
+            last = image.movedim(1, -1)  # joined this way round, the result keeps its channels innermost
+            centred = 2 * last[..., :1] - 1
+            image = torch.cat([last, (-centred).clamp(min=0), (1 - centred.abs()).clamp(min=0)], -1).movedim(-1, 1)
+        if min(image.shape[2:]) < self.min_side:
+            image = F.pad(image, [pad for side in image.shape[:1:-1] for pad in (0, max(self.min_side - side, 0))])
+        return torch.stack([member(image, numeric) for member in self.members]).mean(0)

@@ -1,0 +1,64 @@
+"""A T1w scan in template space, computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from adstage.errors import ScanError
+from adstage.preprocess.cache import Cache, Computed, stamp
+from adstage.preprocess.geometry import Grid, Volume, bounding_box
+from adstage.preprocess.reading import read_volume
+from adstage.preprocess.transforms import build_steps
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """A brain in template millimetres, and the way back to the scan."""
+
+    brain: Volume
+    facts: dict[str, Any]  # affine, shape, transform, quality, warnings, source
+
+    @property
+    def field(self) -> Grid:
+        return field_of(self.facts)
+
+
+def field_of(facts: dict[str, Any]) -> Grid:
+    """A scan's own voxels, placed in template millimetres."""
+    return Grid(np.linalg.inv(facts["transform"]) @ np.array(facts["affine"]), tuple(facts["shape"]))
+
+
+def _run(path: Path, steps: Sequence[dict[str, Any]], device: torch.device | str) -> Aligned:
+    loaded = read_volume(path)
+    head = loaded.volume
+    data: dict[str, Any] = {"image": head.holding(head.data.to(device)), "field": head.grid}
+    data |= {"transform": np.eye(4), "quality": {}, "warnings": loaded.warnings}
+    with torch.no_grad():
+        for step in build_steps(steps):  # not through Compose, which would log a refusal as a crash
+            data = step(data)
+    facts = {"affine": head.affine.tolist(), "shape": list(head.grid.shape), "transform": data["transform"].tolist()}
+    facts |= {"quality": data["quality"], "warnings": data["warnings"], "source": loaded.source}
+    return Aligned(data["image"].holding(data["image"].data.cpu()), facts)
+
+
+def aligned_t1(
+    path: Path, *, space: str, steps: Sequence[dict[str, Any]], cache: Cache, device: torch.device | str = "cpu"
+) -> Aligned:
+    """The scan as it is if its space is ``mni``, or else taken through ``steps``. Raises ScanError."""
+    if space == "mni" or not path.exists():
+        return _run(path, (), "cpu")
+
+    def compute() -> Computed:
+        try:
+            result = _run(path, steps, device)
+        except (torch.linalg.LinAlgError, np.linalg.LinAlgError, IndexError) as error:
+            raise ScanError("no brain could be aligned to the template: this is not a T1w head") from error
+        brain = result.brain.cropped(bounding_box(result.brain.data != 0, margin=1))
+        return {"brain": brain.data.half().numpy(), "affine": brain.affine}, result.facts
+
+    entry = cache.get(("t1", stamp([path]), steps), compute)
+    return Aligned(Volume(torch.from_numpy(entry["brain"].astype(np.float32)), np.array(entry["affine"])), entry.facts)

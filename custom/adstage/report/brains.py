@@ -1,0 +1,93 @@
+"""Pictures of brains. They are drawn with Pillow, since a batch needs thousands."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib import colormaps
+from PIL import Image, ImageDraw, ImageFont
+from scipy.ndimage import binary_erosion
+
+from adstage.preprocess.geometry import Grid, Volume, quantiles
+from adstage.preprocess.template import HIPPOCAMPUS, template
+from adstage.report.page import Picture
+
+CENTRE, EXTENT = (0.0, -17.0, 6.0), (170.0, 200.0, 170.0)
+SIDES = (("A", "P"), ("R", "L"), ("R", "L"))  # at the left and right of a picture: the radiological convention
+
+
+def overlaid(grey: np.ndarray, heat: np.ndarray | None = None) -> Image.Image:
+    """A slice (0 to 1) in grey, with a map (0 to 1) in colours that fade out where it is weak."""
+    colours = np.repeat(grey.clip(0, 1)[..., None], 3, axis=2)
+    if heat is not None:
+        opacity = 0.7 * ((heat - 0.1) / 0.5).clip(0, 1)[..., None]
+        colours = colours * (1 - opacity) + colormaps["inferno"](0.35 + 0.6 * heat.clip(0, 1))[..., :3] * opacity
+    return Image.fromarray((255 * colours).astype(np.uint8))
+
+
+def tiled(images: Sequence[Image.Image], columns: int) -> Image.Image:
+    width, height = max(image.width for image in images), max(image.height for image in images)
+    sheet = Image.new("RGB", (width * min(columns, len(images)), height * -(-len(images) // columns)))
+    for index, image in enumerate(images):
+        sheet.paste(image, (width * (index % columns) + (width - image.width) // 2, height * (index // columns)))
+    return sheet
+
+
+def as_picture(image: Image.Image, caption: str) -> Picture:
+    image.save(stream := io.BytesIO(), "jpeg", quality=88)
+    return Picture(stream.getvalue(), "jpeg", caption)
+
+
+def plane(
+    brain: Volume,
+    axis: int,
+    at: float,
+    *,
+    heat: Volume | None = None,
+    outline: bool = False,
+    centre: Sequence[float] = CENTRE,
+    extent: Sequence[float] = EXTENT,
+    pixel: float = 0.6,
+) -> Image.Image:
+    """One plane of template space with its sides marked, and with a map or the template's outline over it."""
+    middle, shape = list(centre), [round(side / pixel) for side in extent]
+    middle[axis], shape[axis] = at, 1
+    grid = Grid.around(middle, [pixel] * 3, shape)
+
+    def cut(volume: Volume) -> np.ndarray:
+        return volume.on(grid).data.squeeze(axis).numpy().T[::-1, ::-1]
+
+    white = quantiles(brain.data, 0.995)[0] or 1.0
+    pixels = np.array(overlaid(cut(brain) / white, None if heat is None else cut(heat)))
+    if outline:
+        inside = cut(template()) > 0.45
+        pixels[inside & ~binary_erosion(inside)] = (0, 230, 120)
+    image = Image.fromarray(pixels)
+    draw, font = ImageDraw.Draw(image), ImageFont.load_default(15)
+    draw.text((5, 5), SIDES[axis][0], "white", font, "lt")
+    draw.text((image.width - 5, 5), SIDES[axis][1], "white", font, "rt")
+    draw.text((5, image.height - 5), f"{'xyz'[axis]} = {round(at)}", "white", font.font_variant(size=12), "lb")
+    return image
+
+
+def three_planes(
+    brain: Volume, point: Sequence[float], *, heat: Volume | None = None, pixel: float = 0.6
+) -> Image.Image:
+    """Sagittal, coronal and axial planes through a point, with the map or else the template's outline."""
+    return tiled([plane(brain, a, point[a], heat=heat, outline=heat is None, pixel=pixel) for a in range(3)], 3)
+
+
+def nearest_seen(field: Grid, point: Sequence[float]) -> list[float]:
+    """The point, moved into the middle three fifths of a scan's field of view if it lies outside."""
+    voxel = np.linalg.solve(field.affine, [*point, 1])
+    voxel[:3] = voxel[:3].clip(0.2 * np.array(field.shape), 0.8 * np.array(field.shape))
+    return (field.affine @ voxel)[:3].tolist()
+
+
+def hippocampi(brain: Volume, field: Grid, heat: Volume) -> Image.Image:
+    """An enlarged coronal plane through both hippocampi, without and with the map."""
+    _, y, z = HIPPOCAMPUS
+    at = nearest_seen(field, (0, y, z))[1]
+    return tiled(
+        [plane(brain, 1, at, heat=h, centre=(0, y, z), extent=(120, 1, 64), pixel=0.24) for h in (None, heat)], 2
+    )

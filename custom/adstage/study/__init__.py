@@ -1,0 +1,1 @@
+"""Baselines, calibration, the results of a run, cross-validation and ablations."""

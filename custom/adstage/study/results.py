@@ -1,0 +1,154 @@
+"""metrics.json and the report, for a training, an evaluation or a cross-validation."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from adstage.cohort.cohort import SEXES, Cohort
+from adstage.cohort.scans import Scan
+from adstage.files import write_csv, write_json
+from adstage.handlers.metrics import ScanScores
+from adstage.handlers.statistics import FIGURES, Scored
+from adstage.handlers.tracking import Tracker
+from adstage.handlers.training import Checkpoints
+from adstage.model.inputs import Prepared
+from adstage.model.people import People
+from adstage.model.store import Model
+from adstage.networks.classifier import Classifier
+from adstage.notes import Notes, say
+from adstage.report import charts
+from adstage.report.page import Section, write_for_paper, write_page
+from adstage.report.predictions import prediction_table
+from adstage.report.results import cohort_section, headline, result_sections
+from adstage.report.scan import ScanReports
+from adstage.study.baselines import baseline_scores
+from adstage.study.calibration import reliability
+from adstage.workflow.enrolment import SHARED, Enrolment, write_split
+
+MAX_SITES = 80
+
+
+def _subgroups(scans: Sequence[Scan]) -> dict[str, np.ndarray]:
+    spelled = [scan.cells.get("sex", "").lower() if "sex" in scan.numbers else "" for scan in scans]
+    columns = {
+        "sex": np.array(["FM"[int(SEXES[sex])] if sex in SEXES else sex for sex in spelled]),
+        "site": np.array([scan.cells.get("site", "") for scan in scans]),
+    }
+    groups = {
+        f"{name} {value}": values == value
+        for name, values in columns.items()
+        for value in sorted(set(values) - {""})[:MAX_SITES]
+    }
+    ages = np.array([scan.numbers.get("age", np.nan) for scan in scans])
+    if np.isfinite(ages).any():
+        middle = round(np.nanmedian(ages))
+        groups |= {f"age under {middle}": ages < middle, f"age {middle} or more": ages >= middle}
+    return {name: chosen for name, chosen in groups.items() if 0 < chosen.sum() < len(scans)}
+
+
+def compile_metrics(
+    model: Model, scans: Sequence[Scan], scored: Scored, baselines: Mapping[str, Scored], notes: Notes
+) -> dict[str, Any]:
+    """The content of metrics.json. It holds nothing about any one person, so it can be shared."""
+    recipe = model.recipe
+    metrics = scored.summary(recipe.classes, recipe.split)
+    if absent := [name for name, figures in metrics["per_class"].items() if not figures["n"]]:
+        notes.add(f"No test scan is {' or '.join(absent)}, so those figures are undefined and left out of the means.")
+    groups = {name: scored.where(chosen) for name, chosen in _subgroups(scans).items()}
+    return metrics | {
+        "baselines": {name: s.intervals() | {"difference": scored.lead_over(s)} for name, s in baselines.items()},
+        "subgroups": {name: {"n": len(set(s.subjects)), **s.intervals()} for name, s in groups.items()},
+        "calibration": reliability(scored),
+        "model": model.name,
+        "inputs": recipe.inputs,
+        "simulated": recipe.simulated or any(scan.cells.get("source") == "simulated" for scan in scans),
+        **({"warning": SHARED} if SHARED in notes.texts else {}),
+    }
+
+
+def with_performance(model: Model, metrics: Mapping[str, Any], basis: str) -> Model:
+    return replace(model, performance={"basis": basis, **{name: metrics[name] for name in ("n", *FIGURES)}})
+
+
+def write_study(
+    folder: Path, title: str, metrics: dict[str, Any], sections: Sequence[Section], notes: Notes, tracker: Tracker
+) -> None:
+    write_json(folder / "metrics.json", metrics)
+    write_for_paper(folder, sections)
+    write_page(folder / "report.html", title, headline(metrics), sections, notes.texts, simulated=metrics["simulated"])
+    tracker.log({f"test_{name}": metrics[name]["value"] for name in FIGURES})
+    say(headline(metrics))
+
+
+def _held_out(
+    model: Model, scores: ScanScores, trained: People | None, columns: list[str], notes: Notes
+) -> tuple[dict[str, Any], list[Section]]:
+    items, scored = scores.dataset.items, scores.scored()
+    found = baseline_scores(trained, People.of(items, columns), model.recipe.classes)
+    baselines = {name: replace(scored, scores=s[None], predicted=p[None]) for name, (s, p) in found.items()}
+    metrics = compile_metrics(model, [item.scan for item in items], scored, baselines, notes)
+    return metrics, result_sections(metrics, scored, baselines)
+
+
+def finish_training(
+    folder: Path,
+    model: Model,
+    network: Classifier,
+    parent: Model | None,
+    cohort: Cohort,
+    enrolled: Enrolment,
+    scores: ScanScores,
+    checkpoints: Checkpoints,
+    reports: ScanReports,
+    notes: Notes,
+    tracker: Tracker,
+    report: bool,
+) -> None:
+    """Write a run folder. Without ``report``, as for a fold, the figures are left to whoever pools the predictions."""
+    history, trained = checkpoints.progress.history, enrolled.people("train", "val")
+    write_split(folder, cohort, enrolled)
+    enrolled.write_exclusions(folder)
+    write_csv(folder / "history.csv", pd.DataFrame(history))
+    write_csv(folder / "predictions.csv", prediction_table(scores.dataset.items, scores.probabilities, model.recipe))
+    earlier = People.load(parent.folder) if parent else None
+    (trained if earlier is None else trained + earlier).save(folder)
+    if not report:
+        tracker.log({f"test_{name}": value for name, value in scores.scored().values().items()})
+        model.save(folder, network)
+        return
+    metrics, results = _held_out(model, scores, trained, enrolled.columns, notes)
+    tested = "slices of people whom it had seen in training" if model.recipe.split == "slice" else "held-out people"
+    with_performance(model, metrics, f"on {metrics['n']} {tested}").save(folder, network)
+    sides = {name: [item.scan for item in enrolled.side(name)] for name in ("train", "val", "test")}
+    settings = [{"Setting": name, "Value": value} for name, value in tracker.parameters.items()]
+    sections = [
+        *results,
+        reports.summary(),
+        cohort_section(enrolled.scans, enrolled.excluded, sides, model.recipe.classes),
+        Section("Training", "", {"": settings}, [charts.learning_curves([history], checkpoints.best["epoch"])]),
+    ]
+    write_study(folder, f"{model.name}: training run", metrics, sections, notes, tracker)
+
+
+def finish_evaluation(
+    folder: Path,
+    model: Model,
+    prepared: Sequence[Prepared],
+    enrolled: Enrolment,
+    scores: ScanScores,
+    reports: ScanReports,
+    notes: Notes,
+    tracker: Tracker,
+) -> None:
+    refused = [item for item in prepared if item.status != "ok"]
+    write_csv(
+        folder / "predictions.csv", prediction_table(enrolled.items + refused, scores.probabilities, model.recipe)
+    )
+    enrolled.write_exclusions(folder)
+    metrics, results = _held_out(model, scores, People.load(model.folder), enrolled.columns, notes)
+    cohort = cohort_section(enrolled.scans, enrolled.excluded, {"scored": enrolled.scans}, model.recipe.classes)
+    write_study(folder, f"{model.name}: evaluation", metrics, [*results, reports.summary(), cohort], notes, tracker)

@@ -1,0 +1,162 @@
+"""Who takes part, and on which side: exclusions, the split, and the audit that comes before any training."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from adstage.cohort.audit import check_leaks, confounds
+from adstage.cohort.cohort import PATHS, Cohort
+from adstage.cohort.scans import Scan
+from adstage.cohort.splits import assign_splits
+from adstage.errors import InputError, some
+from adstage.features.scores import usual_scores
+from adstage.files import digest, write_csv
+from adstage.model.inputs import Prepared, usable
+from adstage.model.people import People
+from adstage.model.recipe import Recipe
+from adstage.model.store import Model
+from adstage.notes import Notes
+
+SHARED = "Slices were split at random, so the same people are in training and test: this measures memory of people."
+UNCHECKED = "This model carries no list of its training people, so overlap with these people was not checked."
+
+
+@dataclass(frozen=True)
+class Enrolment:
+    """The scans that are used, those left out with the reason, and the columns that the baselines read."""
+
+    items: list[Prepared]
+    excluded: list[tuple[Scan, str]]
+    columns: list[str]
+
+    @property
+    def scans(self) -> list[Scan]:
+        return [item.scan for item in self.items]
+
+    def side(self, *splits: str) -> list[Prepared]:
+        return [item for item in self.items if item.scan.split in splits]
+
+    def people(self, *splits: str) -> People:
+        return People.of(self.side(*splits) if splits else self.items, self.columns)
+
+    def with_scans(self, scans: Sequence[Scan]) -> "Enrolment":
+        return replace(self, items=[replace(item, scan=scan) for item, scan in zip(self.items, scans, strict=True)])
+
+    @property
+    def data_hash(self) -> str:
+        """Changes with any image, label, number or split, and reveals none of them."""
+        return digest([(i.content, i.scan.subject, i.scan.label, i.scan.split, i.numeric) for i in self.items])
+
+    def write_exclusions(self, folder: Path) -> None:
+        if self.excluded:
+            rows = [(scan.name, scan.subject, scan.label, reason) for scan, reason in self.excluded]
+            write_csv(folder / "exclusions.csv", pd.DataFrame(rows, columns=["scan", "subject", "label", "reason"]))
+
+
+def enrol(cohort: Cohort, prepared: Sequence[Prepared], recipe: Recipe, notes: Notes) -> Enrolment:
+    """Leave out what cannot be used, and say by class what that was and what might give the label away."""
+    items = usable(prepared)
+    refused = [(item.scan, item.status) for item in prepared if item.status != "ok"]
+    if not items:
+        raise InputError(
+            f"No scan can be used. {refused[0][0].name}: {refused[0][1]}." if refused else "No scan has a label."
+        )
+    if recipe.simulated:
+        notes.add("The data are simulated.")
+    for reason, count in Counter(reason for _, reason in cohort.set_aside).items():
+        notes.add(f"Left out {count} scans: {reason}.")
+    for label in recipe.classes:
+        if lost := [f"{scan.name} ({reason})" for scan, reason in refused if scan.label == label]:
+            notes.add(f"Left out {len(lost)} {label} scans: {some(lost)}.")
+    missing = defaultdict(set)
+    for item in items:
+        for name in item.missing:
+            missing[name].add(item.scan.name)
+    if len(missing.get("functional data", ())) == len(items):
+        raise InputError(f"No scan has usable functional data. {items[0].scan.name}: {'; '.join(items[0].warnings)}.")
+    scans = [item.scan for item in items]
+    notes.add(*confounds(scans, missing))
+    columns = list(dict.fromkeys(["age", "sex", *(recipe.scores or usual_scores(scans))]))
+    return Enrolment(items, cohort.set_aside + refused, columns)
+
+
+def split_people(
+    enrolled: Enrolment,
+    recipe: Recipe,
+    *,
+    test_fraction: float | None,
+    val_fraction: float | None,
+    seed: int,
+    parent: Model | None,
+    notes: Notes,
+) -> Enrolment:
+    """Split, and stop if a person crosses the split. Whoever a fine-tuned model has already seen is not held out."""
+    by_slice = recipe.split == "slice"
+    scans, known = enrolled.scans, np.zeros(len(enrolled.items), bool)
+    if parent is not None and (earlier := People.load(parent.folder)) is not None:
+        known = earlier.recognises(enrolled.people())
+    elif parent is not None:
+        notes.add(UNCHECKED)
+    drawn = iter(
+        assign_splits(
+            [scan for scan, seen in zip(scans, known, strict=True) if not seen],
+            by=recipe.split,
+            test_fraction=(0.3 if by_slice else 0.2) if test_fraction is None else test_fraction,
+            val_fraction=(0.02 if by_slice else 0.15) if val_fraction is None else val_fraction,
+            seed=seed,
+        )
+    )
+    scans = [replace(scan, split="train") if seen else next(drawn) for scan, seen in zip(scans, known, strict=True)]
+    if by_slice:
+        notes.add(SHARED)
+    else:
+        notes.add(*check_leaks(enrolled.people().twins(), {scan.subject: scan.split for scan in scans}))
+    for label in recipe.classes:
+        if absent := sorted({"train", "val", "test"} - {scan.split for scan in scans if scan.label == label}):
+            notes.add(
+                f"No {label} scan is in {' or '.join(absent)}. Consider merging that class with adstage cohort --map."
+            )
+    return enrolled.with_scans(scans)
+
+
+def unseen_people(cohort: Cohort, prepared: Sequence[Prepared], model: Model, notes: Notes) -> Enrolment:
+    """The part of a cohort that a model may be scored on."""
+    enrolled, seen = enrol(cohort, prepared, model.recipe, notes), People.load(model.folder)
+    if seen is None:
+        notes.add(UNCHECKED)
+        return enrolled
+    enrolled = replace(enrolled, columns=seen.columns.tolist())
+    known = seen.recognises(enrolled.people())
+    reason = "the model was trained or validated on this person"
+    if model.recipe.split == "slice" and known.any():
+        known = np.isin([item.content for item in enrolled.items], seen.content)
+        reason = "the model was trained or validated on this slice"
+        notes.add(SHARED)
+    if known.all():
+        raise InputError(
+            "The model was trained or validated on everyone in this cohort. Its own metrics.json is held out."
+        )
+    if known.any():
+        notes.add(
+            f"Scoring only the {(~known).sum()} test scans that the model never saw; it trained on the other {known.sum()}."
+        )
+    left_out = [(item.scan, reason) for item, was_seen in zip(enrolled.items, known, strict=True) if was_seen]
+    kept = [item for item, was_seen in zip(enrolled.items, known, strict=True) if not was_seen]
+    return Enrolment(kept, enrolled.excluded + left_out, enrolled.columns)
+
+
+def write_split(folder: Path, cohort: Cohort, enrolled: Enrolment) -> None:
+    """The rows that were used, with their side and with absolute paths, so that the file is itself a cohort."""
+    assert cohort.table is not None
+    own = cohort.table.cells.drop(columns=list(PATHS), errors="ignore").to_dict("index")
+    rows = []
+    for scan in enrolled.scans:
+        decided = {"subject": scan.subject, "scan": scan.name, "label": scan.label, "space": scan.space}
+        for row, image in zip(scan.rows, scan.images or [""], strict=True):
+            rows.append(scan.cells | own[row] | decided | {"image": str(image), "split": scan.split})
+    table = pd.DataFrame(rows)
+    write_csv(folder / "split.csv", table.loc[:, (table != "").any()])

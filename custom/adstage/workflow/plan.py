@@ -1,0 +1,221 @@
+"""From a cohort and the options to a recipe and its training settings."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+from adstage.cohort.classes import is_stage, order_classes
+from adstage.cohort.cohort import Cohort, find_scans, load_cohort
+from adstage.errors import InputError, one_line, some
+from adstage.features import layout as layouts
+from adstage.features.augment import Augment
+from adstage.features.scores import check_scores, choose_scores
+from adstage.features.views import TextureMaps
+from adstage.files import as_list
+from adstage.model.recipe import INPUTS, Recipe
+from adstage.model.store import Model, open_model
+from adstage.networks import GSCANet, XFASNet
+from adstage.notes import Notes, say
+from adstage.preprocess.bold import BoldSettings
+from adstage.preprocess.geometry import Grid
+from adstage.preprocess.transforms import describe_steps
+from adstage.workflow.preflight import one_of, require, whole_number
+
+Built = TypeVar("Built")
+MODELS = ("xfasnet", "gscanet")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One entry of train.json's ``recipes``, with the user's overrides."""
+
+    model: str
+    kind: str
+    grid: Grid | None
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    weight_decay: float
+    smoothing: float
+    min_steps: int = 0
+    tissue: bool = False
+    layout: dict[str, Any] = field(default_factory=dict)
+    augment: dict[str, Any] = field(default_factory=dict)
+    network_options: dict[str, Any] = field(default_factory=dict)
+
+    def epochs_of(self, steps: int) -> int:
+        """A small cohort gets more epochs, so that it makes at least ``min_steps`` steps."""
+        return max(self.epochs, min(math.ceil(self.min_steps / steps), 10 * self.epochs))
+
+    def augmentation(self) -> Augment:
+        return _built("augment", Augment, self.augment)
+
+    def described(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "grid"}
+
+
+def _built(option: str, build: Callable[..., Built], values: Mapping[str, Any]) -> Built:
+    try:
+        return build(**values)
+    except TypeError as error:
+        raise InputError(
+            f"--{option} does not fit this recipe: {one_line(error).partition('() ')[2] or error}."
+        ) from error
+
+
+def training_cohort(data: object, visits: object, split: object, space: object) -> Cohort:
+    require(data=data)
+    return load_cohort(
+        data,
+        visits=one_of("visits", visits, ("baseline", "all")),
+        split=one_of("split", split, ("person", "slice")),
+        space=one_of("space", space, ("native", "mni")),
+    )
+
+
+def scans_to_read(data: object, space: object, model: Model | None = None) -> Cohort:
+    cohort = find_scans(data, space=one_of("space", space, ("native", "mni")))
+    check_scores(cohort, model.recipe.scores if model else ())
+    return cohort
+
+
+def parent_model(init_from: object) -> Model | None:
+    return None if init_from is None else open_model(init_from)
+
+
+def choose_settings(
+    recipes: Mapping[str, Mapping[str, Any]],
+    cohort: Cohort,
+    model: object,
+    overrides: Mapping[str, Any],
+    parent: Model | None,
+) -> Settings:
+    """The recipe for what the cohort holds: pictures, volumes of a part of the brain, or whole brains."""
+    order_classes(scan.label for scan in cohort.scans)
+    if parent is not None:
+        model, kind, grid = MODELS[len(parent.recipe.layout.view_shape) - 2], parent.recipe.kind, None
+    elif 2 * sum(scan.is_picture for scan in cohort.scans) > len(cohort.scans):
+        kind, grid = "pictures", None
+    else:
+        grid = layouts.usual_grid(cohort.scans)
+        kind = "whole" if grid is None else "partial"
+    model = one_of("model", model, MODELS)
+    if model not in recipes[kind]:
+        raise InputError("GSCANet reads volumes, and this cohort has 2D pictures. Use --model xfasnet.")
+    values = dict(recipes[kind][model])
+    for name, value in overrides.items():
+        if value is not None:
+            values[name] = values.get(name, {}) | value if isinstance(value, dict) else value
+    for name in ("epochs", "batch_size"):
+        whole_number(name, values[name])
+    for name in ("learning_rate", "weight_decay"):
+        if not isinstance(values[name], int | float) or not values[name] >= 0:
+            raise InputError(f"--{name} is {values[name]!r}, but must be a number of 0 or more.")
+    settings = Settings(model, kind, grid, **values)
+    settings.augmentation()
+    return replace(settings, min_steps=0) if overrides.get("epochs") else settings
+
+
+def _choose_inputs(cohort: Cohort, model: str, given: object, scores: object) -> list[str]:
+    taken = INPUTS if model == "gscanet" else ("t1",)
+    images = any(scan.images for scan in cohort.scans)
+    held = {"t1": images, "texture": images, "fc": any(scan.bold or scan.timeseries for scan in cohort.scans)}
+    names = as_list(given) or [name for name in taken if held.get(name)]
+    for name in (names := names + ["scores"] * bool(as_list(scores))):
+        if one_of("inputs", name, INPUTS) not in taken:
+            raise InputError(f"X-FASNet reads only t1. Use --model gscanet for {name}.")
+        if not held.get(name, True):
+            raise InputError(
+                f"--inputs names {name}, but the cohort has no {'bold or timeseries' if name == 'fc' else 'image'}."
+            )
+    if not names:
+        raise InputError("The cohort has no input that this network reads.")
+    return [name for name in INPUTS if name in names]
+
+
+def _choose_layout(settings: Settings) -> layouts.Layout:
+    builders: dict[str, Any] = {
+        "pictures": layouts.picture_layout,
+        "partial": partial(layouts.partial_layout, settings.grid),  # type: ignore[arg-type]
+        "whole": layouts.whole_layout,
+    }
+    layout = _built("layout", builders[settings.kind], settings.layout)
+    if len(layout.view_shape) - 2 != MODELS.index(settings.model):
+        raise InputError("X-FASNet needs a layout::plane, and GSCANet takes none.")
+    return layout
+
+
+def make_recipe(
+    cohort: Cohort,
+    settings: Settings,
+    *,
+    classes: object,
+    inputs: object,
+    scores: object,
+    t1_steps: Sequence[Any],
+    texture: dict[str, Any],
+    bold: dict[str, Any],
+    nodal: bool,
+    min_side: int,
+    split: str,
+    parent: Model | None,
+    notes: Notes,
+) -> Recipe:
+    if parent is not None:
+        if unknown := sorted({scan.label for scan in cohort.scans} - set(parent.recipe.classes)):
+            raise InputError(f"The cohort has the class {some(unknown)}, which the model to fine-tune does not know.")
+        return replace(parent.recipe, split=split, simulated=parent.recipe.simulated or cohort.simulated)
+    ordered = order_classes((scan.label for scan in cohort.scans), classes)
+    if not as_list(classes) and not all(is_stage(name) or name[0].isdigit() for name in ordered):
+        notes.add(f"The classes were taken in the order {', '.join(ordered)}; --classes sets it, healthy first.")
+    chosen = _choose_inputs(cohort, settings.model, inputs, scores)
+    return Recipe(
+        kind=settings.kind,
+        classes=ordered,
+        inputs=chosen,
+        layout=_choose_layout(settings) if {"t1", "texture"} & set(chosen) else layouts.Layout(),
+        t1_steps=describe_steps(t1_steps),
+        texture=_built("texture", TextureMaps, texture).options,
+        bold=asdict(_built("bold", BoldSettings, bold)),
+        scores=choose_scores(cohort, scores) if "scores" in chosen else [],
+        nodal=bool(nodal),
+        tissue=bool(settings.tissue) and "t1" in chosen,
+        min_side=whole_number("min_side", min_side, 0),
+        split=split,
+        simulated=cohort.simulated,
+    )
+
+
+def paper_network(settings: Settings, recipe: Recipe) -> partial:
+    """The constructor of the network that ``--model`` names, sized for the recipe."""
+    sizes = {"in_channels": recipe.network_channels, "num_classes": len(recipe.classes), **settings.network_options}
+    if settings.model == "xfasnet":
+        return partial(XFASNet, **sizes)
+    return partial(GSCANet, numeric_features=len(recipe.numeric_names), **sizes)
+
+
+def announce(
+    settings: Settings, model: Model, epochs: int, device: object, bfloat16: bool, quiet: bool, **more: Any
+) -> dict[str, Any]:
+    """Print the recipe, and return the run's settings for its report and MLflow."""
+    precision = "bfloat16" if bfloat16 else "float32"
+    if not quiet:
+        say(f"Recipe: {model.recipe}.")
+        say(f"{model.name}, {epochs} epochs in batches of {settings.batch_size}, on {device} in {precision}.")
+    used = {"recipe": str(model.recipe), "network": model.name, "network_options": model.arguments, "epochs": epochs}
+    return settings.described() | used | {"device": str(device), "precision": precision, **more}
+
+
+def evaluation_cohort(data: object, visits: object, space: object, model: Model) -> Cohort:
+    """The cohort, read as the model's own was, with its labels spelled as the model's classes."""
+    cohort, recipe = training_cohort(data, visits, model.recipe.split, space), model.recipe
+    spelling = {name.lower(): name for name in recipe.classes}
+    if unknown := sorted({scan.label for scan in cohort.scans if scan.label.lower() not in spelling}):
+        raise InputError(
+            f"The cohort has the class {some(unknown)}, but the model knows {some(recipe.classes, 9)}. "
+            "Rename classes with adstage cohort --map."
+        )
+    check_scores(cohort, recipe.scores)
+    return replace(cohort, scans=[replace(scan, label=spelling[scan.label.lower()]) for scan in cohort.scans])
