@@ -1,5 +1,9 @@
 """The errors that a user can act on, and how they reach the terminal."""
 
+import signal
+import sys
+from types import TracebackType
+
 
 class InputError(ValueError):
     """Something that the user gave cannot be used. The message is one line: the cause, then the fix."""
@@ -27,3 +31,16 @@ def some(names: list[str], most: int = 5) -> str:
     """A few names for a message, with a count of the rest."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def _show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    if cause := user_error(error):
+        print(f"adstage: {one_line(cause)}", file=sys.stderr)
+    elif kind is not KeyboardInterrupt:
+        sys.__excepthook__(kind, error, trace)
+
+
+def own_process() -> None:
+    """For a process that is ours alone: errors end in one line, and a polite kill unwinds like Ctrl-C."""
+    sys.excepthook = _show
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

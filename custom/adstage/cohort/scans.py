@@ -6,6 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from adstage.errors import ScanError
+from adstage.files import read_json
 
 VOLUMES = (".nii.gz", ".nii", ".mgz", ".mgh", ".hdr", ".hdr.gz", ".img", ".img.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
 PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
@@ -47,6 +51,29 @@ def stem(path: Path) -> str:
     """A file's name without its image ending."""
     ending = next((ending for ending in VOLUMES + PICTURES if path.name.lower().endswith(ending)), "")
     return path.name[: len(path.name) - len(ending)]
+
+
+def entities(path: Path) -> dict[str, str]:
+    """The key-value pairs of a BIDS file name."""
+    return dict(re.findall(r"(?:^|_)([a-z]+)-([A-Za-z0-9+]+)", path.name))
+
+
+def sidecars_of(run: Path) -> list[Path]:
+    """A run's JSON files, the most specific last: those that BIDS lets it inherit, OASIS-3's, and its own."""
+    root = next((folder for folder in run.parents[:4] if (folder / "dataset_description.json").is_file()), None)
+    above = [folder for folder in run.parents[:4][::-1] if root and folder.is_relative_to(root)]
+    inherited = [
+        p for f in above for p in sorted(f.glob("*_bold.json")) if entities(p).items() <= entities(run).items()
+    ]
+    own = [folder / f"{stem(run)}.json" for folder in (run.parent.parent / "BIDS", run.parent)]
+    return inherited + [path for path in own if path.is_file()]
+
+
+def read_sidecars(run: Path) -> dict[str, Any]:
+    try:
+        return {name: value for path in sidecars_of(run) for name, value in read_json(path).items()}
+    except (ValueError, AttributeError) as error:
+        raise ScanError("the run's sidecar is not valid JSON") from error
 
 
 def is_dicom(path: Path) -> bool:

@@ -145,5 +145,6 @@ def read_table(path: Path, known: Collection[str]) -> Table:
             raise InputError(f"{path.name}, row {number}: it has more cells than the header. Quote text with commas.")
         if any(cells) and row != top[line]:
             records[number] = cells[: len(names)] + [""] * (len(names) - len(cells))
+    names = [f"{name}_{place}" if name and name in names[:place] else name for place, name in enumerate(names)]
     frame = pd.DataFrame(list(records.values()), list(records), names, dtype=str)
-    return Table(path, frame.loc[:, (frame.columns != "") & ~frame.columns.duplicated()])
+    return Table(path, frame.loc[:, frame.columns != ""])

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from adstage import features
-from adstage.cohort.scans import Scan
+from adstage.cohort.scans import Scan, sidecars_of
 from adstage.errors import InputError, ScanError, some
 from adstage.preprocess import bold
 from adstage.preprocess.atlas import HOW_TO_GET, REGIONS
@@ -90,6 +90,6 @@ def connectivity(
             raise ScanError(str(error)) from error
         return _measured(signals, source)
 
-    inputs = [source, atlas, bold.sidecar_of(source), scan.confounds, *scan.images]
+    inputs = [source, atlas, *sidecars_of(source), scan.confounds, *scan.images]
     files = stamp(path for path in inputs if path and path.exists())
     return cache.get(("bold", files, tr, scan.space, steps, asdict(settings)), compute)

@@ -98,7 +98,7 @@ def _random_means(edges: Array, degrees: Array, everyone: Array, draws: Array) -
         for s in range(len(swaps)):
             first, second, side = swaps[s, 0] >> 1, swaps[s, 1] >> 1, swaps[s, 1] & 1
             a, b, c, d = ends[first, 0], ends[first, 1], ends[second, side], ends[second, 1 - side]
-            if a == c or a == d or b == c or b == d or _linked(graph, a, d) or _linked(graph, c, b):
+            if (a == c) | (a == d) | (b == c) | (b == d) or _linked(graph, a, d) or _linked(graph, c, b):
                 continue
             _toggle(graph, a, b)
             _toggle(graph, c, d)

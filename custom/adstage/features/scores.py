@@ -12,8 +12,14 @@ USUAL_SCORES = ("mmse", "cdr_sb")
 DIAGNOSES = ("label", "cdr", "cdr_global", "global_cdr", "cdglobal", "cdrtot", "dx", "dx_bl", "diagnosis")
 
 
+def _label_sources(scans: Sequence[Scan]) -> set[str]:
+    return {key(name) for scan in scans for name in scan.cells.get("label_from", "").split()}
+
+
 def usual_scores(scans: Sequence[Scan]) -> list[str]:
-    return [name for name in USUAL_SCORES if any(name in scan.numbers for scan in scans)]
+    """Those that the cohort has, except any that its labels were derived from."""
+    held = [name for name in USUAL_SCORES if any(name in scan.numbers for scan in scans)]
+    return [name for name in held if name not in _label_sources(scans)]
 
 
 def _encodes_label(name: str, scans: Sequence[Scan]) -> bool:
@@ -28,7 +34,7 @@ def choose_scores(cohort: Cohort, named: object) -> list[str]:
     names = [key(name) for name in as_list(named)] or usual_scores(cohort.scans)
     if not names:
         raise InputError("The cohort has no mmse or cdr_sb. Name the columns to use with --scores.")
-    sources = {key(scan.cells.get("label_from", "")) for scan in cohort.scans}
+    sources = _label_sources(cohort.scans)
     for name in names:
         if name in (*DIAGNOSES, *sources) or (name not in USUAL_SCORES and _encodes_label(name, cohort.scans)):
             raise InputError(

@@ -18,7 +18,7 @@ def balanced_log_loss(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class ScanScores:
-    """Averages the logits of each scan's views. With labels, it puts the loss and every figure in the engine's state."""
+    """Averages the logits of each scan's views. With labels, the loss and all figures become the engine's metrics."""
 
     def __init__(self, dataset: ViewDataset) -> None:
         self.dataset = dataset

@@ -1,5 +1,6 @@
 """MLflow tracking with no set-up. The store may be remote, so nothing about a person, and no path, is sent."""
 
+import logging
 import math
 import os
 import platform
@@ -39,6 +40,7 @@ class Tracker:
         """Connect, and return the experiment and the folder of this store's running jobs."""
         from mlflow import MlflowClient
 
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
         remote = os.environ.get("MLFLOW_TRACKING_URI")
         uri = remote or f"sqlite:///{home() / 'mlflow.db'}"
         jobs = home() / "running" / digest(uri)

@@ -39,20 +39,19 @@ class Model:
         name = self.arguments.get("model_name") or self.target.rpartition(".")[2].replace("XFASNet", "X-FASNet")
         return name if self.members == 1 else f"ensemble of {self.members} {name}s"
 
+    @property
+    def classifier_arguments(self) -> dict[str, Any]:
+        recipe = self.recipe
+        sizes = {"num_classes": len(recipe.classes), "numeric_features": len(recipe.numeric_names)}
+        return sizes | {"members": self.members, "tissue": recipe.tissue, "min_side": recipe.min_side}
+
     def build(self) -> Classifier:
         """The classifier, untrained."""
         constructor = locate(self.target)
         if not callable(constructor):
             raise InputError(f"This model needs {self.target}, which is not installed.")
         try:
-            return Classifier(
-                partial(constructor, **self.arguments),
-                num_classes=len(self.recipe.classes),
-                numeric_features=len(self.recipe.numeric_names),
-                members=self.members,
-                tissue=self.recipe.tissue,
-                min_side=self.recipe.min_side,
-            )
+            return Classifier(partial(constructor, **self.arguments), **self.classifier_arguments)
         except (TypeError, ValueError) as error:
             raise InputError(f"The network cannot be built: {one_line(error)}") from error
 

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from adstage.cohort.scans import stem
+from adstage.cohort.scans import read_sidecars
 from adstage.cohort.tables import read_table
 from adstage.errors import ScanError
-from adstage.files import read_json
 from adstage.preprocess import motion
 from adstage.preprocess.atlas import REGIONS, load_atlas
 from adstage.preprocess.geometry import Volume, quantiles
@@ -45,10 +44,6 @@ class Signals:
     displacement: np.ndarray = field(default_factory=lambda: np.zeros(0))
     quality: dict[str, float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-
-
-def sidecar_of(path: Path) -> Path:
-    return path.with_name(f"{stem(path)}.json")
 
 
 def in_template_space(path: Path) -> bool:
@@ -172,11 +167,7 @@ def bold_signals(
 ) -> Signals:
     """Region signals of a run. A raw one is corrected and registered through ``t1``; fMRIPrep's needs ``confounds``."""
     loaded = read_volume(path, functional=True)
-    if sidecar_of(path).is_file():
-        try:
-            loaded.timing |= read_json(sidecar_of(path))
-        except ValueError as error:
-            raise ScanError("the run's sidecar is not valid JSON") from error
+    loaded.timing |= read_sidecars(path)
     tr = repetition_time(tr, loaded.timing, loaded.warnings)
     volumes = loaded.voxels.shape[3]
     if (seconds := max(volumes - settings.dropped, 0) * tr) < settings.min_seconds:

@@ -24,8 +24,9 @@ def parts_of(path: Path) -> list[Path]:
         return sorted(file for file in path.rglob("*") if file.is_file())
     if pair := re.fullmatch(r"(.*)\.(?:hdr|img)(\.gz)?", path.name):
         names = [f"{pair[1]}.{ending}{pair[2] or ''}" for ending in ("hdr", "img", "mat")]
-    elif path.suffix in (".mhd", ".nhdr"):
-        header = path.read_text(errors="replace")
+    elif path.suffix in (".mhd", ".nhdr", ".mha", ".nrrd") and path.is_file():
+        with path.open(errors="replace") as stream:
+            header = stream.read(65536)
         names = [path.name, *re.findall(r"(?im)^(?:ElementDataFile\s*=|data\s?file:)\s*(.*\S)", header)]
     else:
         return [path]

@@ -30,6 +30,10 @@ class Series:
     def words(self) -> str:
         return f"{self.header.get('SeriesDescription', '')} {self.header.get('ProtocolName', '')}"
 
+    @property
+    def timing(self) -> dict[str, Any]:
+        return {name: self.header[name] for name in ("RepetitionTime", "SliceTiming") if name in self.header}
+
     def t1_likeness(self) -> tuple[bool, bool, bool, float, int]:
         """Sorts the best T1w last: by name, by timing, original before derived, finest voxels, latest series."""
         short_echo = self.header.get("EchoTime", 1) < 0.02 and self.header.get("FlipAngle", 90) < 90

@@ -117,8 +117,7 @@ def read_volume(path: Path, *, functional: bool = False) -> Loaded:
     if path.is_dir():
         with dicom.converted(path, functional=functional) as (series, source):
             loaded = read_volume(series.path, functional=functional)
-        loaded.source = source
-        loaded.timing = {key: series.header[key] for key in ("RepetitionTime", "SliceTiming") if key in series.header}
+        loaded.source, loaded.timing = source, series.timing
         return loaded
     with _unreadable():
         loaded = (_read_itk if path.suffix.lower() in ITK_READERS else _read_nibabel)(path, functional)

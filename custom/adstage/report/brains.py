@@ -41,7 +41,7 @@ def as_picture(image: Image.Image, caption: str) -> Picture:
 def plane(
     brain: Volume,
     axis: int,
-    at: float,
+    point: Sequence[float],
     *,
     heat: Volume | None = None,
     outline: bool = False,
@@ -50,9 +50,11 @@ def plane(
     pixel: float = 0.6,
 ) -> Image.Image:
     """One plane of template space with its sides marked, and with a map or the template's outline over it."""
-    middle, shape = list(centre), [round(side / pixel) for side in extent]
-    middle[axis], shape[axis] = at, 1
-    grid = Grid.around(middle, [pixel] * 3, shape)
+    middle, shape, frame = np.subtract(centre, point), [round(side / pixel) for side in extent], np.eye(4)
+    middle[axis], shape[axis], frame[:3, 3] = 0, 1, point
+    if heat is not None:  # follow the model's grid, which may be a thin and slightly tilted slab
+        frame[:3, :3] = heat.affine[:3, :3] / heat.grid.spacing
+    grid = Grid.around(middle.tolist(), [pixel] * 3, shape).moved(frame)
 
     def cut(volume: Volume) -> np.ndarray:
         return volume.on(grid).data.squeeze(axis).numpy().T[::-1, ::-1]
@@ -66,7 +68,7 @@ def plane(
     draw, font = ImageDraw.Draw(image), ImageFont.load_default(15)
     draw.text((5, 5), SIDES[axis][0], "white", font, "lt")
     draw.text((image.width - 5, 5), SIDES[axis][1], "white", font, "rt")
-    draw.text((5, image.height - 5), f"{'xyz'[axis]} = {round(at)}", "white", font.font_variant(size=12), "lb")
+    draw.text((5, image.height - 5), f"{'xyz'[axis]} = {round(point[axis])}", "white", font.font_variant(size=12), "lb")
     return image
 
 
@@ -74,7 +76,7 @@ def three_planes(
     brain: Volume, point: Sequence[float], *, heat: Volume | None = None, pixel: float = 0.6
 ) -> Image.Image:
     """Sagittal, coronal and axial planes through a point, with the map or else the template's outline."""
-    return tiled([plane(brain, a, point[a], heat=heat, outline=heat is None, pixel=pixel) for a in range(3)], 3)
+    return tiled([plane(brain, a, point, heat=heat, outline=heat is None, pixel=pixel) for a in range(3)], 3)
 
 
 def nearest_seen(field: Grid, point: Sequence[float]) -> list[float]:
@@ -87,7 +89,7 @@ def nearest_seen(field: Grid, point: Sequence[float]) -> list[float]:
 def hippocampi(brain: Volume, field: Grid, heat: Volume) -> Image.Image:
     """An enlarged coronal plane through both hippocampi, without and with the map."""
     _, y, z = HIPPOCAMPUS
-    at = nearest_seen(field, (0, y, z))[1]
+    at = nearest_seen(field, (0, y, z))
     return tiled(
         [plane(brain, 1, at, heat=h, centre=(0, y, z), extent=(120, 1, 64), pixel=0.24) for h in (None, heat)], 2
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import torch
+from nibabel.affines import apply_affine
 from PIL import Image
 
 from adstage.files import replacing, safe_name, write_bytes
@@ -99,11 +100,12 @@ class ScanReports:
         aligned = self.prepare.aligned(item.scan)
         native = heat.on(aligned.field).data.numpy()
         write_nifti(self.folder / "gradcam" / f"{name}.nii.gz", native, np.array(aligned.facts["affine"]))
-        brain, peak = aligned.brain, (heat.affine @ [*np.unravel_index(int(heat.data.argmax()), heat.grid.shape), 1])
+        strongest = np.unravel_index(int(heat.data.argmax()), heat.grid.shape)
+        brain, peak = aligned.brain, apply_affine(heat.affine, strongest).tolist()
         text = "Colour marks what raised the predicted class, from purple (little) to yellow (most). "
         text += f"The model reads {self.model.recipe.layout}. The person's right is on the left."
         pictures = [
-            brains.as_picture(brains.three_planes(brain, peak.tolist(), heat=heat), "Planes through the map's peak."),
+            brains.as_picture(brains.three_planes(brain, peak, heat=heat), "Planes through the map's peak."),
             brains.as_picture(
                 brains.hippocampi(brain, aligned.field, heat), "The hippocampi, without and with the map."
             ),
@@ -114,7 +116,7 @@ class ScanReports:
         quality = Section("Quality control", checked, {"": quality_rows(aligned.facts["quality"])})
         quality.pictures.append(brains.as_picture(fit, "The aligned brain, with the template's outline in green."))
         return [Section("Grad-CAM", text, pictures=pictures), quality], brains.plane(
-            brain, 1, peak[1], heat=heat, pixel=0.5
+            brain, 1, peak, heat=heat, pixel=0.5
         )
 
     def _functional(self, item: Prepared) -> Section:

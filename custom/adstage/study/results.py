@@ -1,5 +1,6 @@
 """metrics.json and the report, for a training, an evaluation or a cross-validation."""
 
+import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -71,7 +72,9 @@ def compile_metrics(
 
 
 def with_performance(model: Model, metrics: Mapping[str, Any], basis: str) -> Model:
-    return replace(model, performance={"basis": basis, **{name: metrics[name] for name in ("n", *FIGURES)}})
+    return replace(
+        model, performance={"basis": basis, **{name: metrics[name] for name in ("n", *FIGURES, "baselines")}}
+    )
 
 
 def write_study(
@@ -118,6 +121,8 @@ def finish_training(
     (trained if earlier is None else trained + earlier).save(folder)
     if not report:
         tracker.log({f"test_{name}": value for name, value in scores.scored().values().items()})
+        examples = {picture.caption: base64.b64encode(picture.content).decode() for picture in reports.gallery}
+        write_json(folder / "gradcam" / "examples.json", examples)
         model.save(folder, network)
         return
     metrics, results = _held_out(model, scores, trained, enrolled.columns, notes)

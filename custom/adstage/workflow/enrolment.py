@@ -117,9 +117,7 @@ def split_people(
         notes.add(*check_leaks(enrolled.people().twins(), {scan.subject: scan.split for scan in scans}))
     for label in recipe.classes:
         if absent := sorted({"train", "val", "test"} - {scan.split for scan in scans if scan.label == label}):
-            notes.add(
-                f"No {label} scan is in {' or '.join(absent)}. Consider merging that class with adstage cohort --map."
-            )
+            notes.add(f"No {label} scan is in {' or '.join(absent)}. Consider merging it: adstage cohort --classes.")
     return enrolled.with_scans(scans)
 
 
@@ -141,9 +139,7 @@ def unseen_people(cohort: Cohort, prepared: Sequence[Prepared], model: Model, no
             "The model was trained or validated on everyone in this cohort. Its own metrics.json is held out."
         )
     if known.any():
-        notes.add(
-            f"Scoring only the {(~known).sum()} test scans that the model never saw; it trained on the other {known.sum()}."
-        )
+        notes.add(f"Scoring only the {(~known).sum()} test scans; the model has seen the other {known.sum()}.")
     left_out = [(item.scan, reason) for item, was_seen in zip(enrolled.items, known, strict=True) if was_seen]
     kept = [item for item, was_seen in zip(enrolled.items, known, strict=True) if not was_seen]
     return Enrolment(kept, enrolled.excluded + left_out, enrolled.columns)

@@ -215,7 +215,7 @@ def evaluation_cohort(data: object, visits: object, space: object, model: Model)
     if unknown := sorted({scan.label for scan in cohort.scans if scan.label.lower() not in spelling}):
         raise InputError(
             f"The cohort has the class {some(unknown)}, but the model knows {some(recipe.classes, 9)}. "
-            "Rename classes with adstage cohort --map."
+            "Rename classes with adstage cohort --classes."
         )
     check_scores(cohort, recipe.scores)
     return replace(cohort, scans=[replace(scan, label=spelling[scan.label.lower()]) for scan in cohort.scans])

@@ -1,21 +1,22 @@
 """The first step of every config: catch what MONAI's command line lets pass, and keep errors to one line."""
 
 import logging
-import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from inspect import signature
 from itertools import pairwise
-from types import TracebackType
+from pathlib import Path
 
 import torch
 from fire.parser import DefaultParseValue
 from monai.bundle.config_parser import ConfigParser
 from monai.bundle.scripts import run
+from monai.bundle.workflows import ConfigWorkflow
 
-from adstage.errors import InputError, one_line, user_error
+from adstage.errors import InputError, own_process
 from adstage.files import as_list
 
 NAMES = ("data", "out", "run_dir", "init_from", "atlas", "cache_dir")
@@ -54,17 +55,10 @@ def _check_command_line(words: list[str]) -> None:
             raise InputError(f"MONAI reads --{name} {value} as the number {read}. Write ./{value}.")
 
 
-def _show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    if cause := user_error(error):
-        print(f"adstage: {one_line(cause)}", file=sys.stderr)
-    elif kind is not KeyboardInterrupt:
-        sys.__excepthook__(kind, error, trace)
-
-
-def own_process() -> None:
-    """For a process that is ours alone: errors end in one line, and a polite kill unwinds like Ctrl-C."""
-    sys.excepthook = _show
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+def bundle_root() -> Path:
+    """The folder of the bundle whose config is being run, which MONAI tells the config in no other way."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return next(caller for caller in callers if isinstance(caller, ConfigWorkflow)).config_root_path.resolve().parent
 
 
 def preflight(threads: int | None = None) -> None:

@@ -1,0 +1,50 @@
+PYTHON ?= python3.11
+BIN := .venv/bin
+
+.PHONY: install demo test check label benchmark model
+
+install: .venv/installed
+
+.venv/installed: requirements.txt setup.cfg
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.txt
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
+	touch $@
+
+.venv/label: .venv/installed requirements-label.txt
+	$(BIN)/pip install --quiet --no-deps -r requirements-label.txt
+	touch $@
+
+label: .venv/label
+
+demo: .venv/installed
+	$(BIN)/adstage demo
+
+test: .venv/label
+	$(BIN)/pytest
+
+check: .venv/label
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# DATA is the folder of real scans that docs/benchmarks.md describes.
+DATA ?= ../shared/data
+
+.venv-peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet -r benchmarks/peers.txt
+	.venv-peers/bin/pip install --quiet --no-build-isolation pyradiomics==3.0.1
+	touch $@
+
+benchmark: .venv/label .venv-peers/installed
+	$(BIN)/python benchmarks/run.py --data $(DATA) --peers .venv-peers/bin/python $(ONLY)
+
+# Retrain the shipped model.
+model: .venv/installed
+	$(BIN)/adstage cv --data $(DATA)/oasis1/cohort.csv --model xfasnet --folds 5 --repeats 3 --development \
+		--scheduler local --threads 1 --out adstage_shipped
+	$(BIN)/adstage export --run adstage_shipped --out adstage_shipped/export --no-onnx
+	mkdir -p bundle/models
+	cp adstage_shipped/export/adstage_model/models/* bundle/models/
+	cp adstage_shipped/export/adstage_model/configs/metadata.json configs/

@@ -1,0 +1,140 @@
+"""MONAI Label's tasks. Each runs the bundle's own inference or training config."""
+
+import os
+import tempfile
+import threading
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import nrrd
+import numpy as np
+import pandas as pd
+from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
+from monailabel.interfaces.tasks.strategy import Strategy
+from monailabel.interfaces.tasks.train import TrainTask
+from scipy.stats import entropy
+
+from adstage.cohort.cohort import Cohort
+from adstage.cohort.scans import Scan
+from adstage.errors import InputError
+from adstage.files import read_json, write_csv
+from adstage.label.studies import Studies
+from adstage.model.inputs import Prepared
+from adstage.model.store import Model
+from adstage.report.scan import write_nifti
+from adstage.workflow.runner import configured, run
+
+REGION_THRESHOLD = 0.5  # of the map's peak
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def assess(model: Model, scans: Sequence[Scan], maps_into: str | None = None) -> tuple[list[Prepared], np.ndarray]:
+    """Every scan's status, and the probabilities of those that are ok. Grad-CAM is computed only if it has a folder."""
+    options = {"run_dir": model.folder, "cohort": Cohort(list(scans)), "out": maps_into, "reports::pages": False}
+    with _ONE_AT_A_TIME, configured("inference", options | {"explain": None if maps_into else 0}) as workflow:
+        get = workflow.parser.get_parsed_content
+        get("evaluator").run()
+        return get("prepared"), get("scores").probabilities
+
+
+class Stage(InferTask):
+    """The probability of each class."""
+
+    def __init__(self, model: Model, studies: Studies) -> None:
+        self.model, self.studies = model, studies
+        super().__init__(InferType.CLASSIFICATION, model.recipe.classes, len(model.recipe.layout.shape), self.__doc__)
+
+    def is_valid(self) -> bool:
+        return True
+
+    def result(self, request: dict[str, Any], maps_into: str | None = None) -> dict[str, Any]:
+        scan = self.studies.scan(str(request["image"]), self.studies.described())
+        (item,), probabilities = assess(self.model, [scan], maps_into)
+        if item.status != "ok":
+            raise InputError(f"The scan cannot be assessed: {item.status}.")
+        scores = dict(zip(self.model.recipe.classes, probabilities[0].tolist(), strict=True))
+        ranked = [{"idx": idx, "label": name, "score": score} for idx, (name, score) in enumerate(scores.items())]
+        ranked.sort(key=lambda entry: -scores[str(entry["label"])])
+        return {"prediction": ranked, "probabilities": scores, "warnings": item.warnings}
+
+    def __call__(self, request: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
+        return None, self.result(request)
+
+
+class StageMap(Stage):
+    """The Grad-CAM region, as a segment named after the predicted class."""
+
+    def __init__(self, model: Model, studies: Studies) -> None:
+        super().__init__(model, studies)
+        self.type, self.labels = InferType.SEGMENTATION, {name: n for n, name in enumerate(model.recipe.classes, 1)}
+
+    def __call__(self, request: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
+        with tempfile.TemporaryDirectory() as scratch:
+            result = self.result(request, scratch)
+            heat = nib.Nifti1Image.load(next(Path(scratch).glob("gradcam/*.nii.gz")))
+            values = np.array(heat.dataobj)
+        region = (values > REGION_THRESHOLD * values.max()).astype(np.uint8) * (result["prediction"][0]["idx"] + 1)
+        ending = ".nrrd" if str(request.get("result_extension", "")).endswith(".nrrd") else ".nii.gz"
+        handle, path = tempfile.mkstemp(ending)
+        os.close(handle)
+        if ending == ".nrrd":
+            lps = np.diag([-1, -1, 1]) @ heat.affine[:3]
+            header = {"space": "left-posterior-superior", "space directions": lps[:, :3].T, "space origin": lps[:, 3]}
+            nrrd.write(path, region, header, compression_level=1)
+        else:
+            write_nifti(Path(path), region, heat.affine)
+        return path, result | {"label_names": self.labels}
+
+
+class MostUncertain(Strategy):
+    """The scan without a submitted label whose probabilities have the highest entropy."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(self.__doc__)
+        self.model = model
+
+    def __call__(self, request: dict[str, Any], datastore: Studies) -> dict[str, Any]:
+        datastore.refresh()
+        items, probabilities = assess(self.model, datastore.readable(datastore.get_unlabeled_images()))
+        names = [item.scan.name for item in items if item.status == "ok"]
+        if not names:
+            return {}
+        doubt = entropy(probabilities, axis=1)
+        return {"id": names[int(doubt.argmax())], "weight": float(doubt.max())}
+
+
+class FineTune(TrainTask):
+    """Trains the served model further on the labelled scans, split by person, into a new candidate."""
+
+    def __init__(self, model: Model, folder: Path) -> None:
+        super().__init__(self.__doc__)
+        self.model, self.candidates = model, folder / "candidates"
+
+    def config(self) -> dict[str, Any]:
+        return {"max_epochs": 5, "learning_rate": 0.0002}
+
+    def stats(self) -> dict[str, Any]:
+        """The test figures of the latest candidate."""
+        for path in sorted(self.candidates.glob("*/metrics.json"))[-1:]:
+            metrics = read_json(path)
+            return {"candidate": str(path.parent), **{name: metrics[name] for name in ("n", "auc", "accuracy")}}
+        return {}
+
+    def __call__(self, request: dict[str, Any], datastore: Studies) -> dict[str, Any]:
+        given = {name: request.get(name, default) for name, default in self.config().items()}
+        if not all(isinstance(value, int | float) for value in given.values()):  # text would be a config expression
+            raise InputError("max_epochs and learning_rate must be numbers.")
+        rows = []
+        for scan in (scan for scan in datastore.readable(datastore.list_images()) if scan.label):
+            own = {"subject": scan.subject, "image": str(scan.images[0]), "label": scan.label, "space": scan.space}
+            rows.append(scan.cells | own)
+        if not rows:
+            raise InputError("No scan has a label yet. Submit some, or add a cohort.csv to the studies folder.")
+        table = next(path for n in count(1) if not (path := self.candidates / f"{n:03d}.csv").exists())
+        write_csv(table, pd.DataFrame(rows))
+        options = {"epochs": given["max_epochs"], "learning_rate": given["learning_rate"], "visits": "all"}
+        run("train", data=table, init_from=self.model.folder, out=table.with_suffix(""), **options)
+        return self.stats()
