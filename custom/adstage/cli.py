@@ -97,7 +97,7 @@ def _parser() -> Parser:
             argument_default=argparse.SUPPRESS,
         )
         for flag in flags.split():
-            details = OPTIONS[flag] | ({"required": False} if name == "demo" else {})
+            details: dict[str, Any] = OPTIONS[flag] | ({"required": False} if name == "demo" else {})
             if flag.startswith("--"):
                 command.add_argument(flag, **details)
             else:

@@ -1,6 +1,7 @@
 """What a command tells its user."""
 
 import os
+import sys
 
 from tqdm import tqdm
 
@@ -9,6 +10,7 @@ def say(text: str) -> None:
     """Print above any progress bar, once for all the processes of a job."""
     if os.environ.get("RANK", "0") == "0":
         tqdm.write(text)
+        sys.stdout.flush()
 
 
 class Notes:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -153,7 +154,7 @@ def _scans(table: Table, space: str, each_picture: bool) -> list[Scan]:
                 raise table.fault(
                     other, f"{row['subject']} has pictures with {column} {both}. One scan has one {column}."
                 )
-        files = {column: Path(row[column]) if row[column] else None for column in PATHS[1:]}
+        files: dict[str, Any] = {column: Path(row[column]) if row[column] else None for column in PATHS[1:]}
         images = tuple(Path(rows[n]["image"]) for n in members if rows[n]["image"])
         named = "" if each_picture and is_picture(Path(row["image"])) else row["scan"]
         by_person = len(group) > 1 or not images  # otherwise the file names it
@@ -169,7 +170,7 @@ def _named(scans: list[Scan], sources: list[Path]) -> list[Scan]:
     """Give every scan a name of its own, and a person where it has none."""
     stems = iter(unique_names([source for scan, source in zip(scans, sources, strict=True) if not scan.name]))
     taken: set[str] = set()
-    named = []
+    named: list[Scan] = []
     for scan in scans:
         name = scan.name or next(stems)
         for candidate in (name, f"{scan.subject}_{name}", f"{name}~{len(named) + 1}"):

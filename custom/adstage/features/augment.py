@@ -48,7 +48,7 @@ class Augment:
                 image = image.flip(2)
         if self.gamma and t1:
             exponent = torch.empty(each).uniform_(-self.gamma, self.gamma).exp().to(image.device)
-            image[:, :1] = (image[:, :1].clamp(min=1e-6).log() * exponent).exp()
+            image[:, :1] = (image[:, :1].abs().clamp(min=1e-6).log() * exponent).exp() * image[:, :1].sign()
         if self.mixup:
             share = torch.distributions.Beta(self.mixup, self.mixup).sample((len(image), 1)).to(image.device)
             image = image.lerp(image.roll(1, 0), share.view(each))

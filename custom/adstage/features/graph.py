@@ -7,7 +7,6 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
 Array = np.ndarray
@@ -16,10 +15,12 @@ ONE = np.uint64(1)
 compiled = numba.njit(nogil=True, cache=True)
 
 
-@intrinsic
-def _ones(_context: Any, word: Any) -> Any:
+def _count_bits(_context: Any, word: Any) -> Any:
     """The number of set bits, as one processor instruction."""
     return numba.int64(word), lambda _context, builder, _signature, arguments: builder.ctpop(arguments[0])
+
+
+_ones: Any = intrinsic(_count_bits)
 
 
 @compiled
@@ -81,7 +82,7 @@ def _efficiency(graph: Array, members: Array) -> float:
             for w in range(words):
                 bits = frontier[w]
                 while bits:
-                    node = 64 * w + np.int64(trailing_zeros(bits))
+                    node = 64 * w + _ones(~bits & (bits - ONE))  # the lowest set bit
                     bits &= bits - ONE
                     for v in range(words):
                         reached[v] |= graph[node, v]

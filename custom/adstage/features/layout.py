@@ -20,14 +20,14 @@ from adstage.preprocess.template import HIPPOCAMPUS, brain_depth
 
 PLANES = {"sagittal": 0, "coronal": 1, "axial": 2}
 WHOLE_CENTRE, WHOLE_EXTENT = np.array([0.0, -17.0, 6.0]), np.array([160.0, 192.0, 160.0])
-MEDIAL_TEMPORAL_MM = 40
+MEDIAL_TEMPORAL_MM = np.array([50, 40, 50])
 
 
 @dataclass(frozen=True)
 class Layout:
     """A scan is resampled to the grid and cropped to ``box``. With ``hemisphere``, that many voxels at each side
     become two views, the left one mirrored. With ``axis``, each slice along it is a view. Pictures have only a
-    ``shape``, and a model without images has none.
+    ``shape`` and a ``band`` (the two blurs, in pixels, whose difference is kept). A model without images has nothing.
     """
 
     shape: Sequence[int] = ()
@@ -35,6 +35,7 @@ class Layout:
     box: Sequence[Sequence[int]] = ()
     hemisphere: int = 0
     axis: int | None = None
+    band: Sequence[float] = ()
 
     @property
     def grid(self) -> Grid:
@@ -118,8 +119,10 @@ def _with_region(layout: Layout, region: Any) -> Layout:
     return replace(layout, box=[[span.start, span.stop] for span in box])
 
 
-def picture_layout(*, size: int) -> Layout:
-    return Layout([size, size])
+def picture_layout(*, size: int, band: Sequence[float] = ()) -> Layout:
+    if len(band) not in (0, 2):
+        raise InputError(f"band is {band!r}; give two blurs in pixels, such as [2,5], or [] for none.")
+    return Layout([size, size], band=list(band))
 
 
 def whole_layout(
@@ -152,7 +155,7 @@ def partial_layout(grid: Grid, *, plane: str | None = None, region: Any = "media
     if region != "medial temporal":
         return _with_region(layout, None if region == "all" else region)
     x, y, z = HIPPOCAMPUS
-    middle, right = apply_affine(np.linalg.inv(grid.affine), [[0, y, z], [x + 4, y, z]])
+    middle, right = apply_affine(np.linalg.inv(grid.affine), [[0, y, z], [x + 8, y, z]])
     size = np.round(MEDIAL_TEMPORAL_MM / grid.spacing).astype(int)
     reach = round(right[0] - middle[0] + size[0] / 2)
     start = np.round(middle - size / 2).astype(int)

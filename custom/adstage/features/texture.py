@@ -1,7 +1,9 @@
 """Grey-level co-occurrence statistics in a window around every voxel."""
 
 import itertools
+import os
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numba
 import numpy as np
@@ -160,13 +162,13 @@ def texture_maps(
 
     def fill(x: int) -> None:
         if inside[x].any():
-            near = inside[max(x - radius, 0) : x + pad].any(0)  # all that the plane's windows can reach
+            near: Any = inside[max(x - radius, 0) : x + pad].any(0)  # all that the plane's windows can reach
             ys, zs = np.flatnonzero(near.any(1)), np.flatnonzero(near.any(0))
             y0, y1, z0, z1 = ys[0], ys[-1] + 1, zs[0], zs[-1] + 1
             part = padded[x : x + 2 * pad + 1, y0 : y1 + 2 * pad, z0 : z1 + 2 * pad].copy()
             target = out[:, x, y0:y1, z0:z1]
             _plane(part, levels, pair_bin, weights, count_log, offsets, radius, 0 if planar else radius, target)
 
-    with ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS if grey.size > 1e6 else 1) as pool:
+    with ThreadPoolExecutor(os.cpu_count() if grey.size > 1e6 else 1) as pool:
         list(pool.map(fill, range(len(grey))))
     return out

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from monai.transforms.transform import Transform
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from adstage import features
@@ -22,6 +23,7 @@ from adstage.preprocess.template import brain_depth
 
 TEXTURES = ("mean", "std", "contrast", "dissimilarity", "homogeneity", "ASM", "energy", "max", "entropy")
 BRIGHTEST = 1.2  # of a normalised image, where white matter is 1
+LEAST_BLUR_MM = 0.7  # evens out sharpness and noise between scanners and pipelines
 SKETCH_VOXELS, SKETCH_SIDE = 12_000, 42
 
 
@@ -43,7 +45,7 @@ class TextureMaps(Transform):
 def normalised_brain(aligned: Aligned, layout: Layout) -> Volume:
     """The scan on the model's grid, with tissue levels fixed on deep voxels that any brain mask keeps."""
     grid, brain = layout.grid, aligned.brain
-    blur = np.sqrt(np.maximum(grid.spacing.min() ** 2 - brain.grid.spacing**2, 0)) / 2.355
+    blur = max(LEAST_BLUR_MM, grid.spacing.min() / 2.355)
     depth = brain_depth().on(grid).data
     present = (brain.holding(brain.data != 0).on(grid, "nearest").data > 0) & (depth > 0.1)
     seen = aligned.field.covers(layout.region, depth.device)
@@ -77,4 +79,8 @@ def picture_views(paths: Sequence[Path], layout: Layout) -> dict[str, np.ndarray
             raise ScanError("the picture is almost blank")
         views.append(((pixels - low) / (high - low)).clip(0, 2).astype(np.float32))
         sketches.append(np.asarray(Image.fromarray(views[-1]).resize((SKETCH_SIDE,) * 2, Image.Resampling.BILINEAR)))
-    return {"views": np.array(views, np.float16)[:, None], "sketch": np.array(sketches, np.float16)}
+    stack = np.array(views)[:, None]
+    if layout.band:
+        stack = np.subtract(*(gaussian_filter(stack, sigma, axes=(2, 3)) for sigma in layout.band))
+        stack /= stack.std((2, 3), keepdims=True) + 1e-6
+    return {"views": stack.astype(np.float16), "sketch": np.array(sketches, np.float16)}

@@ -81,7 +81,8 @@ def explain(classifier: Classifier, views: Tensor, numeric: Tensor, target: int)
             numbers += slopes[1]
             heat = part.new_zeros(len(part), *part.shape[2:])
             if seen:
-                cells = sum((a.detach() * slope).sum(1) for a, slope in zip(wanted[2:], slopes[2:], strict=True))
+                each = [(a.detach() * slope).sum(1) for a, slope in zip(wanted[2:], slopes[2:], strict=True)]
+                cells = torch.stack(each).sum(0)
                 heat = _spread(cells.clamp(min=0), part.shape[2:], members[0].network, classifier.min_side)
             maps.append(heat.cpu())
     finally:

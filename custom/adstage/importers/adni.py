@@ -45,16 +45,16 @@ def _facts(table: Table) -> list[pd.DataFrame]:
     roster = table.text("ptid", "subject", "subject_id").str.extract(PERSON)[1].fillna(table.text("rid"))
     enrolled = table.text("dx_bl", "research_group", "group").str.upper()
     sex = table.text("ptgender", "sex").replace({"1": "M", "2": "F"}).str[:1].str.upper()
-    people = facts_of(table, roster, sex=sex, baseline=enrolled.where(enrolled.isin(["EMCI", "LMCI"])))
+    day = days(table.dates("examdate").fillna(table.dates("visdate")))
+    first = days(table.dates("examdate_bl")).fillna(day.groupby(roster).transform("min"))
+    born = first - 365.25 * table.numbers("age")  # ADNIMERGE's AGE is the age at baseline
+    people = facts_of(table, roster, sex=sex, born=born, baseline=enrolled.where(enrolled.isin(["EMCI", "LMCI"])))
     if "examdate" not in table and "visdate" not in table:
         day = days(table.dates("acq_date", "study_date", "image_date", month_first=True))
         return [
             people.groupby("person", as_index=False).first(),
             facts_of(table, roster, day=day, age=table.numbers("age")),
         ]
-    day = days(table.dates("examdate").fillna(table.dates("visdate")))
-    people["born"] = days(table.dates("examdate_bl")).fillna(day.groupby(roster).transform("min"))
-    people["born"] -= 365.25 * table.numbers("age")  # ADNIMERGE's AGE is the age at baseline
     label = _diagnosis(table)
     visits = facts_of(
         table,
@@ -75,7 +75,7 @@ def _sum_of_boxes(table: Table) -> pd.Series:
 
 def _image_list(tables: Sequence[Table]) -> dict[str, tuple[Any, str]]:
     """The date and description of each image id."""
-    listed = {}
+    listed: dict[str, tuple[Any, str]] = {}
     for table in tables:
         if "image_data_id" in table or "image_id" in table:
             dates = table.dates("acq_date", "study_date", "image_date", month_first=True)

@@ -74,7 +74,7 @@ def _converted_run(series: Path, subject: str, into: Path) -> Path:
     """A DICOM run as NIfTI with a sidecar, both holding only voxels, geometry and timing."""
     target = into / f"{safe_name(subject)}_{digest(str(series))[:8]}_bold.nii.gz"
     with dicom.converted(series, functional=True) as (found, _):
-        source = nib.Nifti1Image.load(found.path)
+        source = nib.Nifti1Image.from_filename(found.path)
         with replacing(target) as partial:
             nib.Nifti1Image(source.dataobj[...], source.affine).to_filename(partial)
     write_json(target.with_name(target.name.replace(".nii.gz", ".json")), found.timing)
@@ -82,10 +82,13 @@ def _converted_run(series: Path, subject: str, into: Path) -> Path:
 
 
 def _fill_functional(kept: pd.DataFrame, into: Path) -> None:
-    for index, run in kept["bold"].dropna().items() if "bold" in kept else ():
+    for column in {"bold", "tr"} - set(kept):
+        kept[column] = None
+    for index, run in kept["bold"].dropna().items():
         try:
             path = _converted_run(Path(run), kept.loc[index, "subject"], into) if Path(run).is_dir() else Path(run)
-            kept.loc[index, ["bold", "tr"]] = [str(path), read_sidecars(path).get("RepetitionTime")]
+            kept.at[index, "bold"] = path
+            kept.at[index, "tr"] = read_sidecars(path).get("RepetitionTime", kept.at[index, "tr"])
         except ScanError as error:
             say(f"{kept.loc[index, 'subject']}: the resting run is left out, as {one_line(error)}.")
             kept.loc[index, "bold"] = None

@@ -76,8 +76,7 @@ def bids(folder: Path, images: Sequence[Path], tables: Sequence[Table], label: s
     ]
     people = [_facts(table, table.text("participant_id"), label) for table in tables if "participant_id" in table]
     if visits:
-        merged = pd.concat(visits, ignore_index=True)
-        merged.attrs["table"] = next(iter(sessions.values()))
+        merged = pd.concat(visits)
         if merged["label"].notna().any():  # a person's baseline diagnosis must not label a later visit
             people = [
                 facts if "session" in facts else facts.drop(columns=["label", "label_from", "cdr"]) for facts in people

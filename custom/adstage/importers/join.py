@@ -39,13 +39,12 @@ def days(dates: Any) -> Any:
 
 
 def facts_of(table: Table, person: pd.Series, **columns: pd.Series) -> pd.DataFrame:
-    """A frame for ``Download.facts``, in which empty text is missing."""
+    """A frame for ``Download.facts``, in which empty text is missing. Its index says where each row came from."""
     frame = pd.DataFrame({"person": person.map(person_key), **columns})
     if "session" in frame:
         frame["session"] = frame["session"].map(person_key)
     frame = frame.mask(frame == "").dropna(subset="person")
-    frame.attrs["table"] = table
-    return frame
+    return frame.set_axis([f"{table.path.name}, row {row}" for row in frame.index])
 
 
 def from_cdr(cdr: pd.Series) -> dict[str, pd.Series]:
@@ -66,7 +65,7 @@ def _looked_up(scans: pd.DataFrame, facts: pd.DataFrame, column: str, window: in
     clash = known.duplicated(keys) & known["person"].isin(scans["person"])
     if clash.any():
         problem = f"this person already has another {column}, and nothing says which visit each scan belongs to."
-        raise facts.attrs["table"].fault(clash.idxmax(), problem)
+        raise InputError(f"{clash.idxmax()}: {problem}")
     return (
         scans[keys]
         .astype(str)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -45,7 +46,8 @@ def oasis(folder: Path, images: Sequence[Path], tables: Sequence[Table]) -> Down
     found = {path: first_match([SESSION if early else SESSION_3], path, folder) for path in images}
     if not (early or third) or not any(found.values()):
         return None
-    scans, runs = [], {}
+    scans: list[dict[str, Any]] = []
+    runs: dict[tuple[str, Any], Path] = {}
     for path, match in found.items():
         if match is None:
             scans.append({"subject": "", "image": path, "dropped": "no OASIS session in its name"})

@@ -12,7 +12,7 @@ from adstage.importers.join import drop, person_key
 def select_classes(scans: pd.DataFrame, classes: object) -> None:
     """Apply ``NEW=OLD+OLD,KEPT,OTHERS=*``. MCI takes in EMCI and LMCI unless they are named too."""
     present = {str(name).lower(): name for name in scans["label"].dropna()}
-    renamed = {}
+    renamed: dict[str, str] = {}
     for entry in as_list(classes):
         new, _, olds = (part.strip() for part in entry.partition("="))
         renamed |= {old.strip().lower(): new for old in (olds or new).split("+")}

@@ -74,7 +74,7 @@ class StageMap(Stage):
     def __call__(self, request: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
         with tempfile.TemporaryDirectory() as scratch:
             result = self.result(request, scratch)
-            heat = nib.Nifti1Image.load(next(Path(scratch).glob("gradcam/*.nii.gz")))
+            heat = nib.Nifti1Image.from_filename(next(Path(scratch).glob("gradcam/*.nii.gz")))
             values = np.array(heat.dataobj)
         region = (values > REGION_THRESHOLD * values.max()).astype(np.uint8) * (result["prediction"][0]["idx"] + 1)
         ending = ".nrrd" if str(request.get("result_extension", "")).endswith(".nrrd") else ".nii.gz"

@@ -56,7 +56,9 @@ class People:
     def __add__(self, other: "People") -> "People":
         sketches = [people.sketches for people in (self, other) if len(people.sketches)] or [self.sketches]
         return People(
-            *(np.concatenate([getattr(self, name), getattr(other, name)]) for name in ("subject", "label", "content")),
+            np.concatenate([self.subject, other.subject]),
+            np.concatenate([self.label, other.label]),
+            np.concatenate([self.content, other.content]),
             self.columns,
             np.concatenate(
                 [self.numbers, pd.DataFrame(other.numbers, columns=other.columns).reindex(columns=self.columns)]

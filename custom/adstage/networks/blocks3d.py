@@ -4,14 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-
-class BatchNorm(nn.BatchNorm3d):
-    """Batch norm that uses its running statistics when a batch holds a single value a channel."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.training and x.numel() == x.shape[1]:
-            return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
-        return super().forward(x)
+from adstage.networks.norm import BatchNorm
 
 
 def conv_norm(channels_in: int, channels_out: int, kernel: int, *, stride: int = 1, groups: int = 1) -> nn.Sequential:
@@ -59,7 +52,7 @@ class CoordinateAttention(nn.Module):
         plane = voxels.mean(1)
         strips = torch.cat([voxels.mean((2, 3)), plane.mean(2), plane.mean(1)], dim=1)
         squeezed = self.squeeze(strips)
-        shared = F.hardswish(self.norm(squeezed.flatten(0, 1)[..., None, None, None])).view_as(squeezed)
+        shared = F.hardswish(self.norm(squeezed.flatten(0, 1))).view_as(squeezed)
         a, b, c = (torch.sigmoid(g(s)) for g, s in zip(self.gates, shared.split(list(x.shape[2:]), 1), strict=True))
         return (voxels * (a[:, :, None] * b[:, None])[:, :, :, None] * c[:, None, None]).movedim(-1, 1)
 

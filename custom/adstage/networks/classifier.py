@@ -24,10 +24,11 @@ class WithNumeric(nn.Module):
 
 
 class Member(nn.Module):
-    """A network, the scaling of its numeric inputs and its temperature."""
+    """A network, the scaling of its numeric inputs and its calibration."""
 
     mean: Tensor
     scale: Tensor
+    offset: Tensor
     temperature: Tensor
 
     def __init__(self, network: nn.Module, numeric_features: int, num_classes: int) -> None:
@@ -35,6 +36,7 @@ class Member(nn.Module):
         self.fused = network if isinstance(network, GSCANet) else WithNumeric(network, numeric_features, num_classes)
         self.register_buffer("mean", torch.zeros(numeric_features))
         self.register_buffer("scale", torch.ones(numeric_features))
+        self.register_buffer("offset", torch.zeros(num_classes))
         self.register_buffer("temperature", torch.ones(()))
 
     @property
@@ -46,7 +48,7 @@ class Member(nn.Module):
         return torch.where(numeric.isnan(), 0.0, (numeric - self.mean) / self.scale)
 
     def forward(self, image: Tensor, numeric: Tensor) -> Tensor:
-        return self.fused(image, self.standardise(numeric)).float() / self.temperature
+        return (self.fused(image, self.standardise(numeric)).float() + self.offset) / self.temperature
 
 
 class Classifier(nn.Module):

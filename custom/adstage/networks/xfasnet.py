@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from adstage.networks.blocks2d import CrossScaleFusion, ReducedAttention, RepVGGBlock, ScalePath
+from adstage.networks.norm import BatchNorm
 
 VARIANTS = {  # kernels of the stem's paths, fusion, attention
     "small": ((5,), False, False),
@@ -50,15 +51,17 @@ class XFASNet(nn.Module):
         joined = width * len(kernels)
         channels = 4 * width if fusion else joined
         self.features = nn.Sequential(
-            nn.MaxPool2d(2, ceil_mode=True),
+            nn.AvgPool2d(2, ceil_mode=True),
             CrossScaleFusion(joined, channels) if fusion else nn.Identity(),
             ReducedAttention(channels) if attention else nn.Identity(),
         )
         self.head = nn.Sequential(
             nn.AdaptiveAvgPool2d(pooled),
             nn.Flatten(),
+            BatchNorm(channels * pooled**2, eps=0.01, affine=False),  # takes out what all brains have in each place
             nn.Dropout(dropout),
             nn.Linear(channels * pooled**2, hidden),
+            BatchNorm(hidden),
             nn.ReLU(),
             nn.Linear(hidden, num_classes),
         )

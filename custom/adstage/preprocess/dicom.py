@@ -46,10 +46,11 @@ def _convert(folder: Path, into: Path) -> tuple[list[Series], str]:
     command = [dcm2niix.bin, "-g", "i", "-b", "y", "-ba", "y", "-z", "n", "-d", "9", "-f", "%s", "-o", into, folder]
     output = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     found = []
-    for sidecar in sorted(into.glob("*.json")):
-        if (path := sidecar.with_suffix(".nii")).exists():
-            image = nib.Nifti1Image.load(path)
-            found.append(Series(path, read_json(sidecar), image.shape, float(max(image.header.get_zooms()[:3]))))
+    for path in sorted(into.glob("*.nii")):
+        if not re.search("_(Eq|Tilt)_", path.name):  # those are resampled copies of a faulty series
+            image, sidecar = nib.Nifti1Image.from_filename(path), path.with_suffix(".json")
+            header = read_json(sidecar) if sidecar.exists() else {}
+            found.append(Series(path, header, image.shape, float(max(image.header.get_zooms()[:3]))))
     return found, output.stdout + output.stderr
 
 

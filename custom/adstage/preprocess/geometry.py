@@ -97,7 +97,7 @@ class Volume:
         return Volume(self.data, transform @ self.affine)
 
     def cropped(self, box: Box) -> "Volume":
-        return Volume(self.data[(..., *box)].contiguous(), self.grid.cropped(box).affine)
+        return Volume(self.data[..., box[0], box[1], box[2]].contiguous(), self.grid.cropped(box).affine)
 
     def on(self, grid: Grid, mode: str = "bilinear", *, padding: str = "zeros") -> "Volume":
         """Resampled to ``grid``. Outside the field of view it is zero, or repeats the ``border``."""

@@ -20,7 +20,9 @@ def template(kind: str = "t1") -> Volume:
     spec = find_spec("nilearn")  # importing nilearn.datasets would cost a second
     assert spec is not None and spec.origin is not None
     name = f"mni_icbm152_{kind}_tal_nlin_sym_09a_converted.nii.gz"
-    voxels = nib.Nifti1Image.load(Path(spec.origin).parent / "datasets" / "data" / name).get_fdata(dtype=np.float32)
+    voxels = nib.Nifti1Image.from_filename(Path(spec.origin).parent / "datasets" / "data" / name).get_fdata(
+        dtype=np.float32
+    )
     return Volume(torch.from_numpy(voxels / voxels.max()).contiguous(), GRID.affine)
 
 

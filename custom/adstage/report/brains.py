@@ -68,7 +68,7 @@ def plane(
     draw, font = ImageDraw.Draw(image), ImageFont.load_default(15)
     draw.text((5, 5), SIDES[axis][0], "white", font, "lt")
     draw.text((image.width - 5, 5), SIDES[axis][1], "white", font, "rt")
-    draw.text((5, image.height - 5), f"{'xyz'[axis]} = {round(point[axis])}", "white", font.font_variant(size=12), "lb")
+    draw.text((5, image.height - 5), f"{'xyz'[axis]} = {round(point[axis])}", "white", ImageFont.load_default(12), "lb")
     return image
 
 

@@ -84,7 +84,7 @@ class ScanReports:
         overlays = []
         for path, heat in zip(item.scan.images, maps.numpy(), strict=True):
             picture = read_picture(path)
-            grey = np.asarray(picture) - np.min(picture)
+            grey = np.asarray(picture) - np.asarray(picture).min()
             resized = Image.fromarray(heat).resize(picture.size, Image.Resampling.BILINEAR)
             overlays.append(brains.overlaid(grey / grey.max(), np.asarray(resized)))
         sheet = brains.tiled(overlays, 8)

@@ -23,12 +23,34 @@ def fit_temperature(logits: Tensor, labels: Tensor, people: int) -> float:
     return float(logs[(people * losses + logs**2 / (2 * PRIOR_SPREAD**2)).argmin()].exp())
 
 
-def calibrate(network: Classifier, validator: Any, scores: ScanScores) -> None:
-    """Set the network's temperature from its validation people."""
-    validator.run()
-    people = len({item.scan.subject for item in scores.dataset.items})
-    temperature = fit_temperature(scores.logits, scores.dataset.labels, people)
+def fit_offset(logits: Tensor, labels: Tensor) -> Tensor:
+    """The constant a class that gives the least balanced loss, under a weak prior around 0."""
+    offset = torch.zeros_like(logits[0], requires_grad=True)
+    search = torch.optim.LBFGS([offset], max_iter=50, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        search.zero_grad()
+        value = balanced_log_loss(logits + offset, labels) + offset.square().sum() / (2 * len(labels))
+        value.backward()
+        return value
+
+    search.step(loss)
+    return offset.detach()
+
+
+def calibrate(network: Classifier, evaluator: Any, scores: ScanScores) -> None:
+    """Set the offsets from training and validation people, and then the temperature from validation people alone.
+
+    Training on augmented batches leaves the logits of plain scans shifted, by another amount in every run.
+    """
+    evaluator.run()
+    items, labels = scores.dataset.items, scores.dataset.labels
+    offset = fit_offset(scores.logits, labels)
+    held = torch.tensor([item.scan.split == "val" for item in items])
+    people = len({item.scan.subject for item in items if item.scan.split == "val"})
+    temperature = fit_temperature(scores.logits[held] + offset, labels[held], people)
     for member in network.each_member():
+        member.offset += offset.to(member.offset) * member.temperature
         member.temperature *= temperature
 
 

@@ -1,0 +1,40 @@
+"""Time adstage beside its peers, and print the results as Markdown tables. Run it on an otherwise idle machine."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import commands
+import kernels
+import training
+from tools import Bench
+
+PARTS = {
+    "kernels": kernels.features,
+    "t1": kernels.t1,
+    "training": training.throughput,
+    "paper": training.paper_step,
+    "commands": commands.interfaces,
+    "scale": commands.scale,
+    "fusion": training.fusion,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--data", type=Path, required=True, help="the folder of real scans")
+    parser.add_argument("--peers", type=Path, required=True, help="a Python that has benchmarks/peers.txt installed")
+    options = parser.parse_args()
+    for part in options.parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["ADSTAGE_HOME"] = f"{scratch}/home"
+            rows = list(PARTS[part](Bench(options.data.absolute(), options.peers.absolute(), Path(scratch))))
+        print(f"\n## {part}\n")
+        for cells in (list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)):
+            print("| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
