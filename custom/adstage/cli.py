@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import gc
 import json
 import sys
 from collections.abc import Sequence
@@ -72,6 +73,7 @@ COMMANDS = {  # the config or function that does the work, the options, and what
 }
 TAKE_CONFIG_KEYS = ("preprocess", "train", "evaluate", "cv", "ablate", "predict")
 TEXT_KEYS = ("init_from", "cache_dir")
+UNUSED_BY_SCANS = ("mlflow", "sklearn", "skimage", "matplotlib.pyplot")
 
 
 class Parser(argparse.ArgumentParser):
@@ -124,6 +126,21 @@ def _config_keys(words: Sequence[str]) -> dict[str, Any]:
     return keys
 
 
+def _import_monai(command: str) -> None:
+    """Import MONAI in about half the time.
+
+    It loads every optional package that it finds, and the garbage collector keeps rereading all that they create.
+    """
+    hidden = UNUSED_BY_SCANS if command in ("predict", "preprocess") else ()
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    gc.disable()
+    import_module("monai")
+    gc.freeze()
+    gc.enable()
+    for name in hidden:
+        del sys.modules[name]
+
+
 def _dispatch(words: Sequence[str] | None) -> None:
     parsed, unknown = _parser().parse_known_args(words)
     options = vars(parsed)
@@ -131,6 +148,8 @@ def _dispatch(words: Sequence[str] | None) -> None:
     if unknown and command not in TAKE_CONFIG_KEYS:
         raise InputError(f"There is no option {unknown[0]}. See adstage {command} --help.")
     options |= _config_keys(unknown)
+    if words is None and command != "cohort":
+        _import_monai(command)
     module, _, function = COMMANDS[command][0].partition(":")
     if function:
         getattr(import_module(f"adstage.{module}"), function)(**options)

@@ -23,7 +23,7 @@ def test_a_planted_lesion_lights_up_on_the_scans_own_grid(tmp_path, options):
     for number in range(30):
         brain = simulated_brain(0, rng, spacing=4)
         points = apply_affine(brain.affine, np.moveaxis(np.indices(brain.grid.shape), 0, -1))
-        voxels = np.where(number % 2 & (np.linalg.norm(points - LESION, axis=-1) < 16), 0.05, brain.data).astype("f4")
+        voxels = np.where(number % 2 & (np.linalg.norm(points - LESION, axis=-1) < 16), 0.35, brain.data).astype("f4")
         stored = nib.Nifti1Image(voxels, brain.affine).as_reoriented([[2, -1], [0, -1], [1, 1]])
         save(tmp_path / f"{number}.nii", stored.dataobj, stored.affine)
         rows.append((number, f"{number}.nii", ["control", "patient"][number % 2], "mni"))

@@ -8,8 +8,8 @@ from scipy import stats
 from adstage.cohort.scans import Scan
 from adstage.errors import InputError, some
 
-NEIGHBOURS = 8
-MIN_SIMILARITY, MIN_LEAD = 0.4, 0.3
+MIN_PEOPLE, NEIGHBOURS = 9, 4
+MIN_SIMILARITY, MIN_LEAD = 0.68, 0.3  # OASIS-1's rescans reach 0.9 or more, and its strangers 0.43
 
 
 def similarities_of(prints: np.ndarray) -> np.ndarray:
@@ -26,19 +26,20 @@ def similarities_of(prints: np.ndarray) -> np.ndarray:
 def same_people(prints: np.ndarray, owners: Sequence[str]) -> set[tuple[str, str]]:
     """Pairs of owners with an image of the same head.
 
-    A match must be close, and far closer than that image's eighth-nearest stranger, so a cohort whose images are all
+    A match must be close, and far closer than the fourth-nearest other owner, so that a group of people who are all
     alike raises no alarm.
     """
     names, owner = np.unique(owners, return_inverse=True)
-    if len(names) <= NEIGHBOURS:
+    if len(names) < MIN_PEOPLE:
         return set()
-    vectors, pairs = similarities_of(prints), set()
+    vectors, owner, pairs = similarities_of(prints)[np.argsort(owner)], np.sort(owner), set()
+    firsts = np.searchsorted(owner, np.arange(len(names)))
     for start in range(0, len(vectors), 1024):
-        alike = vectors[start : start + 1024] @ vectors.T
-        alike[owner[start : start + 1024, None] == owner] = -1
+        alike = np.maximum.reduceat(vectors[start : start + 1024] @ vectors.T, firsts, axis=1)
+        alike[np.arange(len(alike)), owner[start : start + 1024]] = -1
         usual = np.partition(alike, -NEIGHBOURS, axis=1)[:, -NEIGHBOURS, None]
         for row, column in np.argwhere(alike > np.maximum(MIN_SIMILARITY, usual + MIN_LEAD * (1 - usual))):
-            a, b = sorted((str(names[owner[start + row]]), str(names[owner[column]])))
+            a, b = sorted((str(names[owner[start + row]]), str(names[column])))
             pairs.add((a, b))
     return pairs
 

@@ -1,6 +1,8 @@
 """Grad-CAM (Selvaraju et al. 2017) for a scan's predicted class, and the share of each input in it."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -15,8 +17,9 @@ from adstage.handlers.metrics import ScanScores
 from adstage.model.inputs import Prepared
 from adstage.networks.classifier import Classifier
 from adstage.networks.precision import channels_last
+from adstage.preprocess.geometry import gaussian
 
-VIEWS_AT_ONCE = 32
+VIEWS_AT_ONCE, BLUR_CELLS = 32, 0.6
 
 
 @dataclass(frozen=True)
@@ -28,19 +31,59 @@ class Explanation:
     numeric_shares: np.ndarray
 
 
-def _layers(network: nn.Module) -> list[nn.Module]:
-    """Where to look: the end of the papers' networks' convolutions, or any convolution of another network."""
-    if hasattr(network, "cell_size"):
-        return [network.features] if isinstance(network.features, nn.Module) else []
+def _layers(network: Any) -> list[nn.Module]:
+    """Where to look: the end of the papers' networks' stems, or any convolution of another network.
+
+    After the stem, attention carries evidence to cells far from where it was seen.
+    """
+    if hasattr(network, "stem_end"):
+        return [network.features[network.stem_end]] if network.features else []
     return [module for module in network.modules() if isinstance(module, nn.Conv2d | nn.Conv3d)]
 
 
-def _spread(cells: Tensor, shape: torch.Size, network: Any, padded: int) -> Tensor:
+@contextmanager
+def _watching(classifier: Classifier) -> Iterator[dict[int, Tensor]]:
+    """Each member's watched feature map in the latest forward pass."""
+    members = classifier.each_member()
+    seen: dict[int, Tensor] = {}
+
+    def keeper(index: int) -> Callable[..., Tensor]:
+        def keep(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+            if index not in seen or output[0, 0].numel() > 1:
+                seen[index] = output
+            return output.clone()  # an in-place activation must not overwrite what was kept
+
+        return keep
+
+    hooks = [layer.register_forward_hook(keeper(n)) for n, m in enumerate(members) for layer in _layers(m.network)]
+    hooks.append(classifier.register_forward_pre_hook(lambda *_: seen.clear()))
+    try:
+        yield seen
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def record_usual(classifier: Classifier, evaluator: Any) -> None:
+    """Run the evaluator, and set each member's ``usual`` to its mean feature map over that pass."""
+    sums: dict[int, Any] = defaultdict(float)
+
+    def add() -> None:
+        for index, maps in seen.items():
+            sums[index] += maps.sum(0)
+
+    with _watching(classifier) as seen, evaluator.add_event_handler(Events.ITERATION_COMPLETED, add):
+        evaluator.run()
+    for index, total in sums.items():
+        classifier.each_member()[index].usual = total / len(evaluator.data_loader.dataset)
+
+
+def _spread(cells: Tensor, shape: torch.Size, stride: int, padded: int) -> Tensor:
     """Interpolate cells to the view's voxels, from where each cell's centre lies."""
     for axis, side in enumerate(shape, start=1):
         count = cells.shape[axis]
-        size = getattr(network, "cell_size", max(side, padded) / count)
-        position = (torch.arange(side) - getattr(network, "cell_offset", (size - 1) / 2)) / size
+        size = 2 * stride or max(side, padded) / count  # a stem ends in a pool of 2
+        position = (torch.arange(side) - (stride or size - 1) / 2) / size
         weights = (1 - (position.clamp(0, count - 1) - torch.arange(count)[:, None]).abs()).clamp(min=0)
         cells = (cells.movedim(axis, -1) @ weights.to(cells)).movedim(-1, axis)
     return cells
@@ -56,24 +99,13 @@ def explain(classifier: Classifier, views: Tensor, numeric: Tensor, target: int)
 
     Activations are weighted by their own gradients, not by each channel's mean gradient (HiResCAM, arXiv:2011.08891).
     The two are equal under a global average; under a flattened grid only this one marks where the evidence is.
+    They count from their mean over the training scans, so that what every brain has does not light up.
     """
     members = classifier.eval().each_member()
-    seen: dict[int, Tensor] = {}
-
-    def keeper(index: int) -> Callable[..., Tensor]:
-        def keep(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-            if index not in seen or output[0, 0].numel() > 1 or hasattr(members[index].network, "cell_size"):
-                seen[index] = output
-            return output.clone()  # an in-place activation must not overwrite what was kept
-
-        return keep
-
-    hooks = [layer.register_forward_hook(keeper(n)) for n, m in enumerate(members) for layer in _layers(m.network)]
     maps, channels, numbers = [], views.new_zeros(views.shape[1]), torch.zeros_like(numeric)
-    try:
+    with _watching(classifier) as seen:
         for part in views.split(VIEWS_AT_ONCE):
             image, values = channels_last(part).clone().requires_grad_(), numeric.clone().requires_grad_()
-            seen.clear()
             logits = classifier(image, values.expand(len(image), -1))
             wanted = [image, values, *seen.values()]
             slopes = torch.autograd.grad((logits[:, target] - logits.mean(1)).sum(), wanted, materialize_grads=True)
@@ -81,13 +113,14 @@ def explain(classifier: Classifier, views: Tensor, numeric: Tensor, target: int)
             numbers += slopes[1]
             heat = part.new_zeros(len(part), *part.shape[2:])
             if seen:
-                each = [(a.detach() * slope).sum(1) for a, slope in zip(wanted[2:], slopes[2:], strict=True)]
-                cells = torch.stack(each).sum(0)
-                heat = _spread(cells.clamp(min=0), part.shape[2:], members[0].network, classifier.min_side)
+                each = [
+                    ((seen[n].detach() - members[n].usual) * g).sum(1) for n, g in zip(seen, slopes[2:], strict=True)
+                ]
+                cells = gaussian(torch.stack(each).sum(0), [BLUR_CELLS] * (part.dim() - 2)).clamp(min=0)
+                heat = _spread(
+                    cells, part.shape[2:], getattr(members[0].network, "stem_stride", 0), classifier.min_side
+                )
             maps.append(heat.cpu())
-    finally:
-        for hook in hooks:
-            hook.remove()
     heat = torch.cat(maps)
     centre = torch.stack([member.mean for member in members]).mean(0)
     moved = (numbers * (numeric - centre)).abs().nan_to_num()

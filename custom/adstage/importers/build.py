@@ -102,7 +102,8 @@ def _write(out: Path, kept: pd.DataFrame) -> list[Scan]:
     kept = kept[list(dict.fromkeys([*(name for name in FIRST if name in kept), *kept]))].dropna(axis=1, how="all")
     with replacing(out) as partial:
         write_csv(
-            partial, kept.map(lambda cell: as_label(cell) if isinstance(cell, float) else cell, na_action="ignore")
+            partial,
+            kept.map(lambda cell: as_label(cell) if isinstance(cell, int | float) else cell, na_action="ignore"),
         )
         try:
             scans = load_cohort(partial, visits="all").scans

@@ -24,12 +24,13 @@ class WithNumeric(nn.Module):
 
 
 class Member(nn.Module):
-    """A network, the scaling of its numeric inputs and its calibration."""
+    """A network, the scaling of its numeric inputs, its calibration, and its ``usual`` activation for Grad-CAM."""
 
     mean: Tensor
     scale: Tensor
     offset: Tensor
     temperature: Tensor
+    usual: Tensor
 
     def __init__(self, network: nn.Module, numeric_features: int, num_classes: int) -> None:
         super().__init__()
@@ -38,6 +39,12 @@ class Member(nn.Module):
         self.register_buffer("scale", torch.ones(numeric_features))
         self.register_buffer("offset", torch.zeros(num_classes))
         self.register_buffer("temperature", torch.ones(()))
+        self.register_buffer("usual", torch.zeros(()))
+        self.register_load_state_dict_pre_hook(Member._make_room)
+
+    def _make_room(self, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
+        """The shape of ``usual`` follows from the views, which the constructor is not told of."""
+        self.usual = self.usual.new_zeros(weights.get(f"{prefix}usual", self.usual).shape)
 
     @property
     def network(self) -> nn.Module:

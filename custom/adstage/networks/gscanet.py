@@ -1,6 +1,5 @@
 """GSCANet, the 3D network."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -51,8 +50,7 @@ class GSCANet(nn.Module):
         if not in_channels and not numeric_features:
             raise ValueError("GSCANet needs image channels, numeric features or both.")
         self.numeric_features = numeric_features
-        # Where each cell of `features` lies in the input.
-        self.cell_size, self.cell_offset = 2 * stem_stride * math.prod(strides), stem_stride / 2
+        self.stem_end, self.stem_stride = 2, stem_stride  # for Grad-CAM: the stem's last layer in `features`
         self.features = None
         flat = 0
         if in_channels:

@@ -24,6 +24,7 @@ class XFASNet(nn.Module):
         width: channels of each stem path; later blocks have four times as many.
         stride: of the stem's first convolution. A 2x2 pool follows the stem.
         pooled: side of the grid that is flattened for the MLP.
+        threshold: standard deviations above its mean at which a hidden unit starts to fire, before training.
 
     Example:
         >>> XFASNet(num_classes=4)(torch.rand(2, 1, 168, 168)).shape
@@ -40,6 +41,7 @@ class XFASNet(nn.Module):
         stride: int = 4,
         pooled: int = 7,
         hidden: int = 256,
+        threshold: float = 0.0,
         dropout: float = 0.2,
     ) -> None:
         super().__init__()
@@ -47,7 +49,7 @@ class XFASNet(nn.Module):
             raise ValueError(f"variant is {variant!r}; choose one of {', '.join(VARIANTS)}.")
         kernels, fusion, attention = VARIANTS[variant]
         self.paths = nn.ModuleList(ScalePath(in_channels, width, kernel=k, stride=stride) for k in kernels)
-        self.cell_size, self.cell_offset = 2 * stride, stride / 2  # where each cell of `features` lies in the input
+        self.stem_end, self.stem_stride = 0, stride  # for Grad-CAM: the stem's last layer in `features`
         joined = width * len(kernels)
         channels = 4 * width if fusion else joined
         self.features = nn.Sequential(
@@ -65,6 +67,7 @@ class XFASNet(nn.Module):
             nn.ReLU(),
             nn.Linear(hidden, num_classes),
         )
+        nn.init.constant_(self.head[5].get_parameter("bias"), -threshold)
 
     def forward(self, image: Tensor) -> Tensor:
         return self.head(self.features(torch.cat([path(image) for path in self.paths], dim=1)))

@@ -38,12 +38,11 @@ def fit_offset(logits: Tensor, labels: Tensor) -> Tensor:
     return offset.detach()
 
 
-def calibrate(network: Classifier, evaluator: Any, scores: ScanScores) -> None:
+def calibrate(network: Classifier, scores: ScanScores) -> None:
     """Set the offsets from training and validation people, and then the temperature from validation people alone.
 
     Training on augmented batches leaves the logits of plain scans shifted, by another amount in every run.
     """
-    evaluator.run()
     items, labels = scores.dataset.items, scores.dataset.labels
     offset = fit_offset(scores.logits, labels)
     held = torch.tensor([item.scan.split == "val" for item in items])
