@@ -199,4 +199,4 @@ def test_users_text_stays_text(cohort, tmp_path):
     assert predictions(run)["subject"].str.startswith("'=").all()
     assert {path.parent for path in tmp_path.rglob("*.nii.gz")} == {run / "gradcam"}
     adstage("evaluate", "--data", run / "split.csv", "--run", run, "--out", tmp_path / "b", "--explain", 0)
-    assert metrics(tmp_path / "b")["auc"] == pytest.approx(metrics(run)["auc"])
+    assert metrics(tmp_path / "b")["auc"] == metrics(run)["auc"]

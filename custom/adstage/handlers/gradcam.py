@@ -19,7 +19,7 @@ from adstage.networks.classifier import Classifier
 from adstage.networks.precision import channels_last
 from adstage.preprocess.geometry import gaussian
 
-VIEWS_AT_ONCE, BLUR_CELLS = 32, 0.6
+VIEWS_AT_ONCE, BLUR_CELLS, BLUR_VOXELS = 32, 0.6, 2.0
 
 
 @dataclass(frozen=True)
@@ -79,14 +79,25 @@ def record_usual(classifier: Classifier, evaluator: Any) -> None:
 
 
 def _spread(cells: Tensor, shape: torch.Size, stride: int, padded: int) -> Tensor:
-    """Interpolate cells to the view's voxels, from where each cell's centre lies."""
+    """Share cells out among the view's voxels, from where each cell's centre lies."""
     for axis, side in enumerate(shape, start=1):
         count = cells.shape[axis]
         size = 2 * stride or max(side, padded) / count  # a stem ends in a pool of 2
         position = (torch.arange(side) - (stride or size - 1) / 2) / size
         weights = (1 - (position.clamp(0, count - 1) - torch.arange(count)[:, None]).abs()).clamp(min=0)
-        cells = (cells.movedim(axis, -1) @ weights.to(cells)).movedim(-1, axis)
+        cells = (cells.movedim(axis, -1) @ weights.to(cells) / size).movedim(-1, axis)
     return cells
+
+
+def _linear_evidence(classifier: Classifier, views: Tensor, target: int) -> Tensor:
+    """What each voxel adds to the target's lead through the members' linear models of grey matter."""
+    grey, members = classifier.channels(views)[:, -1:].sum(1), classifier.each_member()
+    evidence = torch.zeros_like(grey)
+    for member in members:
+        if (linear := member.linear) is not None:
+            lead = linear.share * (linear.weight[target] - linear.weight.mean(0)) / member.temperature
+            evidence += lead * (grey - linear.centre) / len(members)
+    return gaussian(evidence, [BLUR_VOXELS] * (grey.dim() - 1))[(slice(None), *map(slice, views.shape[2:]))]
 
 
 def _shares(parts: Tensor) -> np.ndarray:
@@ -111,16 +122,16 @@ def explain(classifier: Classifier, views: Tensor, numeric: Tensor, target: int)
             slopes = torch.autograd.grad((logits[:, target] - logits.mean(1)).sum(), wanted, materialize_grads=True)
             channels += (slopes[0] * part).abs().transpose(0, 1).flatten(1).sum(1)
             numbers += slopes[1]
-            heat = part.new_zeros(len(part), *part.shape[2:])
+            heat = _linear_evidence(classifier, part, target)
             if seen:
                 each = [
                     ((seen[n].detach() - members[n].usual) * g).sum(1) for n, g in zip(seen, slopes[2:], strict=True)
                 ]
-                cells = gaussian(torch.stack(each).sum(0), [BLUR_CELLS] * (part.dim() - 2)).clamp(min=0)
-                heat = _spread(
+                cells = gaussian(torch.stack(each).sum(0), [BLUR_CELLS] * (part.dim() - 2))
+                heat += _spread(
                     cells, part.shape[2:], getattr(members[0].network, "stem_stride", 0), classifier.min_side
                 )
-            maps.append(heat.cpu())
+            maps.append(heat.clamp(min=0).cpu())
     heat = torch.cat(maps)
     centre = torch.stack([member.mean for member in members]).mean(0)
     moved = (numbers * (numeric - centre)).abs().nan_to_num()

@@ -2,6 +2,7 @@
 
 import io
 import math
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,12 @@ class Progress:
         state = engine.state
         total = state.max_epochs * state.epoch_length
         self.bar = tqdm(
-            desc="Training", total=total, initial=state.iteration, disable=self.quiet, mininterval=1, delay=1
+            desc="Training",
+            total=total,
+            initial=state.iteration,
+            disable=self.quiet,
+            mininterval=1 if sys.stderr.isatty() else 30,
+            delay=1,
         )
 
     def _step(self, engine: Any) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
@@ -13,17 +12,24 @@ from adstage.features.augment import Augment
 from adstage.machine import rank, world_size
 from adstage.model.inputs import Prepared
 from adstage.model.recipe import Recipe
+from adstage.model.targets import graded
 
 MAX_HELD_BYTES, MAX_BATCH_VALUES = 500_000_000, 4_000_000
 
 
 class ViewDataset(Dataset):
-    """One sample a view: ``image``, ``numeric``, ``label`` (-1 if unknown) and the index of its ``scan``."""
+    """One sample a view: ``image``, ``numeric``, ``label`` (-1 if unknown), ``target`` and the index of its ``scan``.
 
-    def __init__(self, items: Sequence[Prepared], recipe: Recipe) -> None:
+    A target holds class shares: the label's alone, or with ``grading`` partly those that clinical scores suggest.
+    """
+
+    def __init__(self, items: Sequence[Prepared], recipe: Recipe, grading: float = 0.0) -> None:
         self.items, self.recipe = list(items), recipe
         index = {name: number for number, name in enumerate(recipe.classes)}
         self.labels = torch.tensor([index.get(item.scan.label, -1) for item in items], dtype=torch.long)
+        self.targets = (self.labels[:, None] == torch.arange(len(index))).float()
+        if grading:
+            self.targets = graded([item.scan for item in items], self.targets, grading)
         self.numeric = torch.tensor([item.numeric for item in items]).view(len(items), len(recipe.numeric_names))
         self.samples = [(scan, view) for scan, item in enumerate(items) for view in range(item.views)]
         self.blank = np.zeros((1, len(recipe.channel_names), *recipe.layout.view_shape), np.float16)
@@ -52,7 +58,8 @@ class ViewDataset(Dataset):
         pairs = [self.samples[index] for index in indices]
         scans = torch.tensor([scan for scan, _ in pairs])
         image = torch.from_numpy(np.stack([self.views(scan)[view] for scan, view in pairs]))
-        return {"image": image, "numeric": self.numeric[scans], "label": self.labels[scans], "scan": scans}
+        of_scans = {"numeric": self.numeric, "label": self.labels, "target": self.targets}
+        return {"image": image, "scan": scans} | {name: values[scans] for name, values in of_scans.items()}
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         return {name: values[0] for name, values in self.__getitems__([index]).items()}
@@ -86,15 +93,16 @@ class EvenBatches(Sampler):
 
 
 class PrepareBatch:
-    """An engine's ``prepare_batch``. With ``augment``, the targets are class shares for the loss."""
+    """An engine's ``prepare_batch``."""
 
     def __init__(self, recipe: Recipe, augment: Augment | None = None) -> None:
         self.recipe, self.augment = recipe, augment
 
     def __call__(self, batch: dict[str, Tensor], device: torch.device, non_blocking: bool = False) -> tuple[Any, ...]:
-        image, numeric, target = (batch[k].to(device, non_blocking=non_blocking) for k in ("image", "numeric", "label"))
+        image, numeric, target = (
+            batch[k].to(device, non_blocking=non_blocking) for k in ("image", "numeric", "target")
+        )
         image = image.float()
         if self.augment is not None:
-            shares = F.one_hot(target, len(self.recipe.classes)).float()
-            image, numeric, target = self.augment(image, numeric, shares, t1="t1" in self.recipe.inputs)
+            image, numeric, target = self.augment(image, numeric, target, t1="t1" in self.recipe.inputs)
         return image, target, (numeric,), {}

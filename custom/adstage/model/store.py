@@ -37,12 +37,17 @@ class Model:
     @property
     def name(self) -> str:
         name = self.arguments.get("model_name") or self.target.rpartition(".")[2].replace("XFASNet", "X-FASNet")
-        return name if self.members == 1 else f"ensemble of {self.members} {name}s"
+        return (
+            name
+            + " with a linear model" * bool(self.recipe.linear)
+            + f" (ensemble of {self.members})" * (self.members > 1)
+        )
 
     @property
     def classifier_arguments(self) -> dict[str, Any]:
         recipe = self.recipe
-        sizes = {"num_classes": len(recipe.classes), "numeric_features": len(recipe.numeric_names)}
+        sizes: dict[str, Any] = {"num_classes": len(recipe.classes), "numeric_features": len(recipe.numeric_names)}
+        sizes |= {"linear": recipe.network_shape} if recipe.linear else {}
         return sizes | {"members": self.members, "tissue": recipe.tissue, "min_side": recipe.min_side}
 
     def build(self) -> Classifier:

@@ -1,5 +1,7 @@
 """The blocks of GSCANet (doi:10.1038/s41598-024-74508-z)."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -55,6 +57,19 @@ class CoordinateAttention(nn.Module):
         shared = F.hardswish(self.norm(squeezed.flatten(0, 1))).view_as(squeezed)
         a, b, c = (torch.sigmoid(g(s)) for g, s in zip(self.gates, shared.split(list(x.shape[2:]), 1), strict=True))
         return (voxels * (a[:, :, None] * b[:, None])[:, :, :, None] * c[:, None, None]).movedim(-1, 1)
+
+
+class GridPool(nn.Module):
+    """Adaptive average pooling as one matrix product an axis, since ONNX has no such operator in 3D."""
+
+    def __init__(self, sides: Sequence[int]) -> None:
+        super().__init__()
+        self.sides = sides
+
+    def forward(self, x: Tensor) -> Tensor:
+        for side in self.sides:
+            x = x.movedim(2, -1) @ F.adaptive_avg_pool1d(torch.eye(x.shape[2], device=x.device), side)
+        return x
 
 
 class Bottleneck(nn.Module):

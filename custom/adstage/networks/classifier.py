@@ -1,6 +1,6 @@
 """One or more networks with everything that was fitted around them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,24 @@ class WithNumeric(nn.Module):
         return logits if self.classifier is None else logits + self.classifier(numeric)
 
 
+class GreyMatterModel(nn.Module):
+    """A linear model of the last channel. It is fitted after training, and only then gets a ``share`` of the logits."""
+
+    weight: Tensor
+    centre: Tensor
+    share: Tensor
+
+    def __init__(self, shape: Sequence[int], num_classes: int) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.zeros(num_classes, *shape))
+        self.register_buffer("centre", torch.zeros(*shape))
+        self.register_buffer("share", torch.zeros(()))
+
+    def forward(self, image: Tensor, logits: Tensor) -> Tensor:
+        own = (image[:, -1] - self.centre).flatten(1) @ self.weight.flatten(1).T
+        return logits + self.share * (own - logits)
+
+
 class Member(nn.Module):
     """A network, the scaling of its numeric inputs, its calibration, and its ``usual`` activation for Grad-CAM."""
 
@@ -32,8 +50,9 @@ class Member(nn.Module):
     temperature: Tensor
     usual: Tensor
 
-    def __init__(self, network: nn.Module, numeric_features: int, num_classes: int) -> None:
+    def __init__(self, network: nn.Module, numeric_features: int, num_classes: int, linear: Sequence[int]) -> None:
         super().__init__()
+        self.linear = GreyMatterModel(linear, num_classes) if linear else None
         self.fused = network if isinstance(network, GSCANet) else WithNumeric(network, numeric_features, num_classes)
         self.register_buffer("mean", torch.zeros(numeric_features))
         self.register_buffer("scale", torch.ones(numeric_features))
@@ -55,7 +74,8 @@ class Member(nn.Module):
         return torch.where(numeric.isnan(), 0.0, (numeric - self.mean) / self.scale)
 
     def forward(self, image: Tensor, numeric: Tensor) -> Tensor:
-        return (self.fused(image, self.standardise(numeric)).float() + self.offset) / self.temperature
+        logits = self.fused(image, self.standardise(numeric)).float()
+        return ((logits if self.linear is None else self.linear(image, logits)) + self.offset) / self.temperature
 
 
 class Classifier(nn.Module):
@@ -64,6 +84,7 @@ class Classifier(nn.Module):
     Args:
         tissue: add fluid and grey-matter channels, computed from the first channel.
         min_side: pad shorter sides with zeros, for networks that halve their input many times.
+        linear: the shape of a padded view, to give each member a linear model of grey matter.
     """
 
     def __init__(
@@ -75,21 +96,27 @@ class Classifier(nn.Module):
         members: int = 1,
         tissue: bool = False,
         min_side: int = 0,
+        linear: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self.numeric_features, self.tissue, self.min_side = numeric_features, tissue, min_side
-        self.members = nn.ModuleList(Member(network(), numeric_features, num_classes) for _ in range(members))
+        self.members = nn.ModuleList(Member(network(), numeric_features, num_classes, linear) for _ in range(members))
 
     def each_member(self) -> list[Member]:
         return [member for member in self.members if isinstance(member, Member)]
 
-    def forward(self, image: Tensor, numeric: Tensor | None = None) -> Tensor:
-        if numeric is None:
-            numeric = image.new_full((image.shape[0], self.numeric_features), torch.nan)
+    def channels(self, image: Tensor) -> Tensor:
+        """Views as the members read them."""
         if self.tissue:
             last = image.movedim(1, -1)  # joined this way round, the result keeps its channels innermost
             centred = 2 * last[..., :1] - 1
             image = torch.cat([last, (-centred).clamp(min=0), (1 - centred.abs()).clamp(min=0)], -1).movedim(-1, 1)
         if min(image.shape[2:]) < self.min_side:
             image = F.pad(image, [pad for side in image.shape[:1:-1] for pad in (0, max(self.min_side - side, 0))])
+        return image
+
+    def forward(self, image: Tensor, numeric: Tensor | None = None) -> Tensor:
+        if numeric is None:
+            numeric = image.new_full((image.shape[0], self.numeric_features), torch.nan)
+        image = self.channels(image)
         return torch.stack([member(image, numeric) for member in self.members]).mean(0)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from adstage.networks.blocks3d import Bottleneck, conv_norm
+from adstage.networks.blocks3d import Bottleneck, GridPool, conv_norm
 
 DEPTHS = (3, 4, 6, 3)
 
@@ -71,7 +71,7 @@ class GSCANet(nn.Module):
                     )
                     channels = Bottleneck.expansion * width << stage
             self.features = nn.Sequential(*layers)
-            self.pool = nn.Sequential(nn.AdaptiveAvgPool3d(tuple(pooled)), nn.Flatten(), nn.Dropout(dropout))
+            self.pool = nn.Sequential(GridPool(pooled), nn.Flatten(), nn.Dropout(dropout))
             flat = channels * pooled[0] * pooled[1] * pooled[2]
         self.classifier = nn.Linear(flat + numeric_features, num_classes)
 
@@ -81,4 +81,4 @@ class GSCANet(nn.Module):
             numeric = image.new_zeros(image.shape[0], self.numeric_features)
         if self.features is None:
             return self.classifier(numeric)
-        return self.classifier(torch.cat([self.pool(self.features(image).float()), numeric], dim=1))
+        return self.classifier(torch.cat([self.pool(self.features(image)).float(), numeric], dim=1))

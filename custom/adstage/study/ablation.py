@@ -41,7 +41,7 @@ BLOCKS: dict[str, dict[str, dict[str, Any]]] = {
 
 
 def _variants(plan: Plan, compare: object) -> dict[str, dict[str, Any]]:
-    """Each variant's changes to the options. The full network comes first."""
+    """Each variant's changes to the options. The full network comes first, and networks are compared alone."""
     inputs = plan.model.recipe.inputs
     variants: dict[str, dict[str, Any]] = {"full": {}}
     for name, switches in BLOCKS[plan.settings.model].items():
@@ -52,7 +52,9 @@ def _variants(plan: Plan, compare: object) -> dict[str, dict[str, Any]]:
             variants["full with scores"] = {"inputs": inputs}
         for name in inputs if len(inputs) > 1 else ():
             variants[f"{name} alone"] = {"inputs": name} | ({} if name == "scores" else {"scores": None})
-    return variants | {Path(name).stem: {"overlays": [overlay_path(name)]} for name in as_list(compare)}
+    variants |= {Path(name).stem: {"overlays": [overlay_path(name)]} for name in as_list(compare)}
+    blended: dict[str, dict[str, Any]] = {"full with the linear model": {}} if plan.model.recipe.linear else {}
+    return {name: changes | {"linear": 0} for name, changes in variants.items()} | blended
 
 
 def _row(name: str, size: object, result: Scored, full: Scored) -> dict[str, Any]:

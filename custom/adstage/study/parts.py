@@ -46,6 +46,7 @@ class Plan:
         with configured("train", options, overlays) as workflow:
             get = workflow.parser.get_parsed_content
             get("network_def")  # a network that cannot be built is refused before the scans are prepared
+            get("grading_share")  # for its note
             plan = cls(
                 dict(options), overlays, *map(get, ("cohort", "settings", "model_def", "enrolled", "notes", "seed"))
             )

@@ -11,7 +11,7 @@ from adstage.cohort.cohort import Cohort, find_scans, load_cohort
 from adstage.errors import InputError, one_line, some
 from adstage.features import layout as layouts
 from adstage.features.augment import Augment
-from adstage.features.scores import check_scores, choose_scores
+from adstage.features.scores import check_scores, choose_scores, usual_scores
 from adstage.features.views import TextureMaps
 from adstage.files import as_list
 from adstage.model.recipe import INPUTS, Recipe
@@ -41,6 +41,8 @@ class Settings:
     smoothing: float
     min_steps: int = 0
     tissue: bool = False
+    linear: float = 0.0
+    grading: float = 0.0
     layout: dict[str, Any] = field(default_factory=dict)
     augment: dict[str, Any] = field(default_factory=dict)
     network_options: dict[str, Any] = field(default_factory=dict)
@@ -113,6 +115,9 @@ def choose_settings(
     for name in ("learning_rate", "weight_decay"):
         if not isinstance(values[name], int | float) or not values[name] >= 0:
             raise InputError(f"--{name} is {values[name]!r}, but must be a number of 0 or more.")
+    for name in ("linear", "grading"):
+        if not isinstance(share := values.get(name, 0), int | float) or not 0 <= share <= 1:
+            raise InputError(f"--{name} is {share!r}, but must be a share from 0 to 1.")
     settings = Settings(model, kind, grid, **values)
     settings.augmentation()
     return replace(settings, min_steps=0) if overrides.get("epochs") else settings
@@ -171,6 +176,7 @@ def make_recipe(
     if not as_list(classes) and not all(is_stage(name) or name[0].isdigit() for name in ordered):
         notes.add(f"The classes were taken in the order {', '.join(ordered)}; --classes sets it, healthy first.")
     chosen = _choose_inputs(cohort, settings.model, inputs, scores)
+    tissue = bool(settings.tissue) and "t1" in chosen
     return Recipe(
         kind=settings.kind,
         classes=ordered,
@@ -181,11 +187,22 @@ def make_recipe(
         bold=asdict(_built("bold", BoldSettings, bold)),
         scores=choose_scores(cohort, scores) if "scores" in chosen else [],
         nodal=bool(nodal),
-        tissue=bool(settings.tissue) and "t1" in chosen,
+        tissue=tissue,
+        linear=settings.linear if tissue and not {"fc", "scores"} & set(chosen) else 0.0,
         min_side=whole_number("min_side", min_side, 0),
         split=split,
         simulated=cohort.simulated,
     )
+
+
+def grading_of(settings: Settings, recipe: Recipe, cohort: Cohort, notes: Notes) -> float:
+    """How far scores grade the training targets. They do not where they are inputs."""
+    if not settings.grading or recipe.scores or not (names := usual_scores(cohort.scans)):
+        return 0.0
+    notes.add(
+        f"Training targets are graded by {' and '.join(names)}, which is not an input; --grading 0 keeps them hard."
+    )
+    return settings.grading
 
 
 def paper_network(settings: Settings, recipe: Recipe) -> partial:

@@ -1,0 +1,40 @@
+"""Fitting the linear model of grey matter whose logits are blended with a network's."""
+
+import numpy as np
+import torch
+from sklearn.linear_model import Ridge
+from sklearn.utils.class_weight import compute_sample_weight
+
+from adstage.handlers.metrics import ScanScores
+from adstage.model.dataset import ViewDataset
+from adstage.networks.classifier import Classifier
+from adstage.preprocess.geometry import gaussian
+
+BLUR_VOXELS, PENALTY = 2.0, 4.0
+
+
+def blend_linear(network: Classifier, trained: ViewDataset, scores: ScanScores, share: float) -> None:
+    """Fit a ridge regression on the training scans, give it ``share`` of the logits, and bring ``scores`` up to date.
+
+    Voxels count by how closely they follow the targets, and the logits get the spread of the network's. A model that
+    is being fine-tuned keeps the one it has.
+    """
+    linear, every = network.each_member()[0].linear, scores.dataset
+    if linear is None or linear.share:
+        return
+    views = (torch.from_numpy(np.array(every.views(scan))).float() for scan in range(len(every.items)))
+    grey = torch.stack([network.channels(own)[:, -1].mean(0) for own in views])
+    fitted, blur = torch.tensor([item.scan.split == "train" for item in every.items]), [BLUR_VOXELS] * (grey.dim() - 1)
+    linear.centre.copy_(centre := grey[fitted].mean(0))
+    voxels = gaussian(grey[fitted] - centre, blur).flatten(1)
+    relevance = ((voxels.T @ trained.targets).norm(dim=1) / (voxels.std(0) + 0.01)).sqrt()
+    voxels = voxels * relevance
+    ridge = Ridge(PENALTY * float(voxels.square().sum(1).mean()) + 1e-9)
+    ridge.fit(voxels.numpy(), trained.targets.numpy(), compute_sample_weight("balanced", trained.labels))
+    weight = gaussian((torch.from_numpy(ridge.coef_).float() * relevance).view(linear.weight.shape), blur)
+    logits = (grey - centre).flatten(1) @ weight.flatten(1).T
+    spreads = [(own - own.mean(1, keepdim=True))[fitted].var(0).sum().sqrt() for own in (scores.logits, logits)]
+    gain = float(spreads[0] / spreads[1].clamp(min=1e-12))
+    linear.weight.copy_(gain * weight)
+    linear.share.fill_(share)
+    scores.logits.lerp_(gain * logits.double(), share)
