@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import requests
-from monailabel.client import MONAILabelClient, MONAILabelClientException
+from monailabel.client.client import MONAILabelClient, MONAILabelClientException
 
 from adstage.preprocess.reading import read_volume
 from support import adstage, probabilities, save
@@ -104,7 +104,7 @@ def test_the_most_uncertain_scan_is_next_until_it_is_labelled(client, expected, 
 def test_bad_requests_get_a_reason_and_the_server_stays_up(client, url, cohort, studies, tmp_path):
     (tmp_path / "bad.nii.gz").write_bytes(b"not a scan")
     for image, upload, reason in [
-        ("nobody", None, "no image 'nobody'"),
+        ("nobody", None, "no image .*nobody"),
         ("", str(tmp_path / "bad.nii.gz"), "damaged"),
         (str(cohort.parent / "t1" / "sim-001.nii.gz"), None, "outside the studies folder"),
         ("link", None, "outside the studies folder"),
@@ -114,7 +114,7 @@ def test_bad_requests_get_a_reason_and_the_server_stays_up(client, url, cohort, 
     good = shutil.copy(studies / "t1" / "sim-001.nii.gz", tmp_path)
     for upload, name, reason in [
         (tmp_path / "bad.nii.gz", "bad", "damaged"),
-        (good, "../up", "file's name"),
+        (good, "../up", "cannot be a file"),
         (good, "sim-002", "already"),
     ]:
         with pytest.raises(MONAILabelClientException, match=reason):
@@ -122,6 +122,7 @@ def test_bad_requests_get_a_reason_and_the_server_stays_up(client, url, cohort, 
     assert client.upload_image(good, "fresh")["image"] == "fresh"
     assert requests.get(f"{url}/info/", headers={"Origin": "http://example.org"}, timeout=9).status_code == 403
     assert requests.get(f"{url}/logs/", timeout=9).status_code == 404
+    assert requests.post(f"{url}/train/stage", json={"bundle_path": str(tmp_path)}, timeout=9).status_code == 400
     assert client.info()["name"] == "adstage"
 
 

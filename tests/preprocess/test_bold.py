@@ -71,7 +71,7 @@ def test_fmriprep_signals_agree_with_nilearn_and_a_lost_region_keeps_its_place(s
     voxels = (500 + rng.normal(0, 9, (117, len(table)))[regions]).astype("f4")
     voxels[regions == 0] = voxels[regions == 21] = np.nan
     path = save(tmp_path / "sub-1_task-rest_space-MNI152NLin2009cAsym_desc-preproc_bold.nii", voxels, labels.affine)
-    settings = bold.BoldSettings(max_displacement=99)
+    settings = bold.BoldSettings(max_displacement=99, min_seconds=60)
     ours = bold.bold_signals(
         path, t1=None, confounds=shared / CONFOUNDS, tr=0.75, atlas=atlas, settings=settings
     ).series

@@ -26,8 +26,9 @@ MEDIAL_TEMPORAL_MM = np.array([50, 40, 50])
 @dataclass(frozen=True)
 class Layout:
     """A scan is resampled to the grid and cropped to ``box``. With ``hemisphere``, that many voxels at each side
-    become two views, the left one mirrored. With ``axis``, each slice along it is a view. Pictures have only a
-    ``shape`` and a ``band`` (the two blurs, in pixels, whose difference is kept). A model without images has nothing.
+    become two views, the left one mirrored. With ``axis``, each slice along it is a view. ``flatten`` is the degree
+    of a bias field that is divided out on the grid. Pictures have only a ``shape`` and a ``band`` (the two blurs, in
+    pixels, whose difference is kept). A model without images has nothing.
     """
 
     shape: Sequence[int] = ()
@@ -36,6 +37,7 @@ class Layout:
     hemisphere: int = 0
     axis: int | None = None
     band: Sequence[float] = ()
+    flatten: int = 0
 
     @property
     def grid(self) -> Grid:
@@ -145,13 +147,15 @@ def whole_layout(
     return _with_region(Layout(list(grid.shape), grid.affine.tolist(), axis=axis), region)
 
 
-def partial_layout(grid: Grid, *, plane: str | None = None, region: Any = "medial temporal") -> Layout:
+def partial_layout(
+    grid: Grid, *, plane: str | None = None, region: Any = "medial temporal", flatten: int = 4
+) -> Layout:
     """The cohort's own grid. Where it holds both hippocampi, the default is a box around each.
 
     The plane ``thinnest`` slices the volume across its shortest side.
     """
     axis = None if plane is None else int(np.argmin(grid.shape)) if plane == "thinnest" else _axis(plane)
-    layout = Layout(list(grid.shape), grid.affine.tolist(), axis=axis)
+    layout = Layout(list(grid.shape), grid.affine.tolist(), axis=axis, flatten=flatten)
     if region != "medial temporal":
         return _with_region(layout, None if region == "all" else region)
     x, y, z = HIPPOCAMPUS

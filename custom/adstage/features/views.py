@@ -15,8 +15,8 @@ from adstage import features
 from adstage.errors import ScanError
 from adstage.features.layout import Layout
 from adstage.preprocess import quality
-from adstage.preprocess.correction import normalise, tissue_levels
-from adstage.preprocess.geometry import Volume
+from adstage.preprocess.correction import bias_field, normalise, tissue_levels
+from adstage.preprocess.geometry import Volume, quantiles
 from adstage.preprocess.reading import read_picture
 from adstage.preprocess.t1 import Aligned
 from adstage.preprocess.template import brain_depth
@@ -50,8 +50,11 @@ def normalised_brain(aligned: Aligned, layout: Layout) -> Volume:
     present = (brain.holding(brain.data != 0).on(grid, "nearest").data > 0) & (depth > 0.1)
     seen = aligned.field.covers(layout.region, depth.device)
     quality.check_region(Volume(present, grid.affine).cropped(layout.crop), seen)
-    values = brain.smoothed(blur).on(grid).data
-    return Volume(normalise(values, tissue_levels(values[present & (depth > 0.9)])) * present, grid.affine)
+    values, deep = brain.smoothed(blur).on(grid).data, present & (depth > 0.9)
+    if layout.flatten:  # pipelines leave different shading, and one more fit takes them all to the same image
+        values = values - min(quantiles(values[deep], 0.002)[0], 0)
+        values = values / bias_field(values, deep, degree=layout.flatten, iterations=12)
+    return Volume(normalise(values, tissue_levels(values[deep])) * present, grid.affine)
 
 
 def volume_views(

@@ -90,14 +90,14 @@ def _spread(cells: Tensor, shape: torch.Size, stride: int, padded: int) -> Tenso
 
 
 def _linear_evidence(classifier: Classifier, views: Tensor, target: int) -> Tensor:
-    """What each voxel adds to the target's lead through the members' linear models of grey matter."""
-    grey, members = classifier.channels(views)[:, -1:].sum(1), classifier.each_member()
-    evidence = torch.zeros_like(grey)
+    """What each voxel adds to the target's lead through the members' linear models ."""
+    channels, members = classifier.channels(views), classifier.each_member()
+    evidence = channels.new_zeros(len(views), *channels.shape[2:])
     for member in members:
         if (linear := member.linear) is not None:
             lead = linear.share * (linear.weight[target] - linear.weight.mean(0)) / member.temperature
-            evidence += lead * (grey - linear.centre) / len(members)
-    return gaussian(evidence, [BLUR_VOXELS] * (grey.dim() - 1))[(slice(None), *map(slice, views.shape[2:]))]
+            evidence += (lead * (channels[:, -2:] - linear.centre)).sum(1) / len(members)
+    return gaussian(evidence, [BLUR_VOXELS] * (views.dim() - 2))[(slice(None), *map(slice, views.shape[2:]))]
 
 
 def _shares(parts: Tensor) -> np.ndarray:

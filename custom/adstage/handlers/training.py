@@ -19,6 +19,7 @@ from adstage.model.dataset import EvenBatches
 from adstage.notes import say
 
 CHECKPOINT = "checkpoint.pt"
+LOSS_SPREAD = 0.3  # between scans, of the change in loss from one epoch to another
 
 
 class Reseed:
@@ -81,10 +82,10 @@ class Progress:
 
 
 class Checkpoints:
-    """Keeps the weights with the lowest validation loss, and all that a restart needs, after every epoch.
+    """Keeps the best weights on validation, and all that a restart needs, after every epoch.
 
-    Epochs before ``earliest``, a fraction of the run, are not candidates: with few validation people, a network that
-    has hardly learned can have the lowest loss by chance. When training ends, the network holds the best weights.
+    The best are the latest whose loss is within chance of the lowest, since with few validation ``scans`` a network
+    that has hardly learned can have the lowest by luck. When training ends, the network holds them.
     """
 
     def __init__(
@@ -94,7 +95,7 @@ class Checkpoints:
         network: torch.nn.Module,
         parts: dict[str, Any],
         progress: Progress,
-        earliest: float,
+        scans: int,
     ) -> None:
         self.path, self.identity, self.network, self.progress = (
             folder / CHECKPOINT,
@@ -102,8 +103,8 @@ class Checkpoints:
             network,
             progress,
         )
-        self.parts, self.earliest = {"network": network, **parts}, earliest
-        self.best: dict[str, Any] = {"loss": math.inf}
+        self.parts, self.chance = {"network": network, **parts}, LOSS_SPREAD / math.sqrt(scans)
+        self.best: dict[str, Any] = {}
 
     def attach(self, engine: Engine) -> None:
         if rank() == 0:
@@ -126,10 +127,10 @@ class Checkpoints:
                 listener(row)
 
     def _save(self, engine: Any) -> None:
-        loss = self.progress.history[-1].get("val_loss", math.inf)
-        if loss <= self.best["loss"] and engine.state.epoch >= self.earliest * engine.state.max_epochs:
+        losses = [row.get("val_loss", math.inf) for row in self.progress.history]
+        if losses[-1] <= min(losses) + self.chance:
             weights = {name: value.clone() for name, value in self.network.state_dict().items()}
-            self.best = {"loss": loss, "epoch": engine.state.epoch, "weights": weights}
+            self.best = {"epoch": engine.state.epoch, "weights": weights}
         saved = {"identity": self.identity, "best": self.best, "history": self.progress.history}
         saved |= {"iteration": engine.state.iteration} | {name: part.state_dict() for name, part in self.parts.items()}
         stream = io.BytesIO()

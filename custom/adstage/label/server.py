@@ -35,6 +35,8 @@ def _guarded(port: int) -> Any:
             return JSONResponse({"detail": "adstage does not serve this route."}, 404)
         if request.query_params.get("output") == "image" and parts[-1] == "stage":
             return JSONResponse({"detail": "The stage task returns no image; use stage_map."}, 400)
+        if parts[0] == "train" and "bundle_path" in (await request.body()).decode("unicode_escape", "replace"):
+            return JSONResponse({"detail": "Training takes no bundle_path; it uses the served model."}, 400)
         return await call_next(request)
 
     def refuse(_request: Any, error: Any) -> JSONResponse:
@@ -71,6 +73,7 @@ def serve(*, studies: object, run_dir: object = None, port: int = 8000, space: s
             MONAI_LABEL_AUTO_UPDATE_SCORING="false",
         )
         app = _guarded(port)
+        del os.environ["MONAI_LABEL_CORS_ORIGINS"]  # the training process fails on it
         from monailabel.interfaces.utils.app import app_instance
 
         app_instance()  # here a bad cohort.csv ends in one line; inside the server it would be a traceback

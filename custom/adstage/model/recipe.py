@@ -22,7 +22,7 @@ class Recipe:
     scores: list[str] = field(default_factory=list)
     nodal: bool = False
     tissue: bool = False
-    linear: float = 0.0  # the share of a linear model of grey matter in the logits
+    linear: float = 0.0  # the share of a linear model of the tissue channels in the logits
     min_side: int = 0
     split: str = "person"
     simulated: bool = False

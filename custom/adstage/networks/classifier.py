@@ -23,8 +23,8 @@ class WithNumeric(nn.Module):
         return logits if self.classifier is None else logits + self.classifier(numeric)
 
 
-class GreyMatterModel(nn.Module):
-    """A linear model of the last channel. It is fitted after training, and only then gets a ``share`` of the logits."""
+class TissueModel(nn.Module):
+    """A linear model of the tissue channels. Fitted after training, it only then gets a ``share`` of the logits."""
 
     weight: Tensor
     centre: Tensor
@@ -32,12 +32,12 @@ class GreyMatterModel(nn.Module):
 
     def __init__(self, shape: Sequence[int], num_classes: int) -> None:
         super().__init__()
-        self.register_buffer("weight", torch.zeros(num_classes, *shape))
-        self.register_buffer("centre", torch.zeros(*shape))
+        self.register_buffer("weight", torch.zeros(num_classes, 2, *shape))
+        self.register_buffer("centre", torch.zeros(2, *shape))
         self.register_buffer("share", torch.zeros(()))
 
     def forward(self, image: Tensor, logits: Tensor) -> Tensor:
-        own = (image[:, -1] - self.centre).flatten(1) @ self.weight.flatten(1).T
+        own = (image[:, -2:] - self.centre).flatten(1) @ self.weight.flatten(1).T
         return logits + self.share * (own - logits)
 
 
@@ -52,7 +52,7 @@ class Member(nn.Module):
 
     def __init__(self, network: nn.Module, numeric_features: int, num_classes: int, linear: Sequence[int]) -> None:
         super().__init__()
-        self.linear = GreyMatterModel(linear, num_classes) if linear else None
+        self.linear = TissueModel(linear, num_classes) if linear else None
         self.fused = network if isinstance(network, GSCANet) else WithNumeric(network, numeric_features, num_classes)
         self.register_buffer("mean", torch.zeros(numeric_features))
         self.register_buffer("scale", torch.ones(numeric_features))
@@ -84,7 +84,7 @@ class Classifier(nn.Module):
     Args:
         tissue: add fluid and grey-matter channels, computed from the first channel.
         min_side: pad shorter sides with zeros, for networks that halve their input many times.
-        linear: the shape of a padded view, to give each member a linear model of grey matter.
+        linear: the shape of a padded view, to give each member a linear model of those two channels.
     """
 
     def __init__(

@@ -1,5 +1,6 @@
 """Temperature scaling (Guo et al. 2017), and how well probabilities match outcomes."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,17 @@ from adstage.handlers.metrics import ScanScores, balanced_log_loss
 from adstage.handlers.statistics import Scored
 from adstage.networks.classifier import Classifier
 
-PRIOR_SPREAD = 0.5  # of the temperature's logarithm
+PRIOR_SPREAD = 0.35  # of the temperature's logarithm
 
 
-def fit_temperature(logits: Tensor, labels: Tensor, people: int) -> float:
-    """The most probable temperature under a log-normal prior around 1.
+def fit_temperature(logits: Tensor, labels: Tensor, people: int, expected: float = 1.0) -> float:
+    """The most probable temperature under a log-normal prior around ``expected``.
 
     Without the prior, a few validation people who all happen to be right would drive it to 0.
     """
     logs = torch.linspace(-2.5, 2.5, 251)
     losses = torch.stack([balanced_log_loss(logits / log.exp(), labels) for log in logs])
-    return float(logs[(people * losses + logs**2 / (2 * PRIOR_SPREAD**2)).argmin()].exp())
+    return float(logs[(people * losses + (logs - math.log(expected)) ** 2 / (2 * PRIOR_SPREAD**2)).argmin()].exp())
 
 
 def fit_offset(logits: Tensor, labels: Tensor) -> Tensor:
@@ -38,16 +39,19 @@ def fit_offset(logits: Tensor, labels: Tensor) -> Tensor:
     return offset.detach()
 
 
-def calibrate(network: Classifier, scores: ScanScores) -> None:
+def calibrate(network: Classifier, scores: ScanScores, smoothing: float, grading: float) -> None:
     """Set the offsets from training and validation people, and then the temperature from validation people alone.
 
     Training on augmented batches leaves the logits of plain scans shifted, by another amount in every run.
+    Soft targets shrink them, so the temperature is expected to be that much under 1.
     """
     items, labels = scores.dataset.items, scores.dataset.labels
     offset = fit_offset(scores.logits, labels)
     held = torch.tensor([item.scan.split == "val" for item in items])
     people = len({item.scan.subject for item in items if item.scan.split == "val"})
-    temperature = fit_temperature(scores.logits[held] + offset, labels[held], people)
+    temperature = fit_temperature(
+        scores.logits[held] + offset, labels[held], people, (1 - smoothing) * (1 - grading / 2)
+    )
     for member in network.each_member():
         member.offset += offset.to(member.offset) * member.temperature
         member.temperature *= temperature

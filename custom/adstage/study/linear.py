@@ -1,4 +1,4 @@
-"""Fitting the linear model of grey matter whose logits are blended with a network's."""
+"""Fitting the linear model of the tissue channels whose logits are blended with a network's."""
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from adstage.networks.classifier import Classifier
 from adstage.preprocess.geometry import gaussian
 
 BLUR_VOXELS, PENALTY = 2.0, 4.0
+EMPHASIS = (0.5, 1.0)  # of fluid and grey matter
 
 
 def blend_linear(network: Classifier, trained: ViewDataset, scores: ScanScores, share: float) -> None:
@@ -23,16 +24,20 @@ def blend_linear(network: Classifier, trained: ViewDataset, scores: ScanScores, 
     if linear is None or linear.share:
         return
     views = (torch.from_numpy(np.array(every.views(scan))).float() for scan in range(len(every.items)))
-    grey = torch.stack([network.channels(own)[:, -1].mean(0) for own in views])
-    fitted, blur = torch.tensor([item.scan.split == "train" for item in every.items]), [BLUR_VOXELS] * (grey.dim() - 1)
-    linear.centre.copy_(centre := grey[fitted].mean(0))
-    voxels = gaussian(grey[fitted] - centre, blur).flatten(1)
+    tissue = torch.stack([network.channels(own)[:, -2:].mean(0) for own in views])
+    fitted, blur = (
+        torch.tensor([item.scan.split == "train" for item in every.items]),
+        [BLUR_VOXELS] * (tissue.dim() - 2),
+    )
+    linear.centre.copy_(centre := tissue[fitted].mean(0))
+    emphasis = torch.tensor(EMPHASIS).repeat_interleave(centre[0].numel())
+    voxels = gaussian(tissue[fitted] - centre, blur).flatten(1) * emphasis
     relevance = ((voxels.T @ trained.targets).norm(dim=1) / (voxels.std(0) + 0.01)).sqrt()
     voxels = voxels * relevance
     ridge = Ridge(PENALTY * float(voxels.square().sum(1).mean()) + 1e-9)
     ridge.fit(voxels.numpy(), trained.targets.numpy(), compute_sample_weight("balanced", trained.labels))
-    weight = gaussian((torch.from_numpy(ridge.coef_).float() * relevance).view(linear.weight.shape), blur)
-    logits = (grey - centre).flatten(1) @ weight.flatten(1).T
+    weight = gaussian((torch.from_numpy(ridge.coef_).float() * relevance * emphasis).view(linear.weight.shape), blur)
+    logits = (tissue - centre).flatten(1) @ weight.flatten(1).T
     spreads = [(own - own.mean(1, keepdim=True))[fitted].var(0).sum().sqrt() for own in (scores.logits, logits)]
     gain = float(spreads[0] / spreads[1].clamp(min=1e-12))
     linear.weight.copy_(gain * weight)

@@ -70,7 +70,7 @@ def preprocess_scans(
         table = pd.DataFrame([row for row, _ in results])
         write_csv(folder.path / "qc.csv", table)
         shown = {"scan": "Scan", "status": "Status", "warnings": "Warnings", "source": "Source", **QUALITY}
-        rows = table.filter(list(shown)).fillna("").rename(columns=shown).to_dict("records")
+        rows = table.filter(list(shown)).astype(object).fillna("").rename(columns=shown).to_dict("records")
         overlays = [picture for _, picture in results if picture]
         sections = [
             Section("Quality control", tables={"": rows}),

@@ -106,7 +106,7 @@ def split_people(
             [scan for scan, seen in zip(scans, known, strict=True) if not seen],
             by=recipe.split,
             test_fraction=(0.3 if by_slice else 0.2) if test_fraction is None else test_fraction,
-            val_fraction=(0.02 if by_slice else 0.15) if val_fraction is None else val_fraction,
+            val_fraction=(0.02 if by_slice else 0.1) if val_fraction is None else val_fraction,
             seed=seed,
         )
     )
