@@ -10,17 +10,18 @@ from adstage.model.dataset import ViewDataset
 from adstage.networks.classifier import Classifier
 from adstage.preprocess.geometry import gaussian
 
-BLUR_VOXELS, PENALTY = 2.0, 4.0
+BLUR_VOXELS, PENALTY = 2.0, 12.0
 EMPHASIS = (0.5, 1.0)  # of fluid and grey matter
 
 
 def blend_linear(network: Classifier, trained: ViewDataset, scores: ScanScores, share: float) -> None:
     """Fit a ridge regression on the training scans, give it ``share`` of the logits, and bring ``scores`` up to date.
 
-    Voxels count by how closely they follow the targets, and the logits get the spread of the network's. A model that
-    is being fine-tuned keeps the one it has.
+    Voxels count by how closely they follow the targets. The network's logits are brought to the spread of the
+    regression's, which varies less from run to run. A model that is being fine-tuned keeps the one it has.
     """
-    linear, every = network.each_member()[0].linear, scores.dataset
+    member = network.each_member()[0]
+    linear, every = member.linear, scores.dataset
     if linear is None or linear.share:
         return
     views = (torch.from_numpy(np.array(every.views(scan))).float() for scan in range(len(every.items)))
@@ -32,14 +33,16 @@ def blend_linear(network: Classifier, trained: ViewDataset, scores: ScanScores, 
     linear.centre.copy_(centre := tissue[fitted].mean(0))
     emphasis = torch.tensor(EMPHASIS).repeat_interleave(centre[0].numel())
     voxels = gaussian(tissue[fitted] - centre, blur).flatten(1) * emphasis
-    relevance = ((voxels.T @ trained.targets).norm(dim=1) / (voxels.std(0) + 0.01)).sqrt()
+    relevance = (voxels.T @ trained.targets).norm(dim=1) / (voxels.std(0) + 0.01)
     voxels = voxels * relevance
     ridge = Ridge(PENALTY * float(voxels.square().sum(1).mean()) + 1e-9)
     ridge.fit(voxels.numpy(), trained.targets.numpy(), compute_sample_weight("balanced", trained.labels))
     weight = gaussian((torch.from_numpy(ridge.coef_).float() * relevance * emphasis).view(linear.weight.shape), blur)
+    weight *= len(weight)  # near equal odds among K classes, a logit moves K times as far as its probability
     logits = (tissue - centre).flatten(1) @ weight.flatten(1).T
     spreads = [(own - own.mean(1, keepdim=True))[fitted].var(0).sum().sqrt() for own in (scores.logits, logits)]
-    gain = float(spreads[0] / spreads[1].clamp(min=1e-12))
+    gain = float((spreads[0] + 1e-6) / (spreads[1] + 1e-6))
     linear.weight.copy_(gain * weight)
     linear.share.fill_(share)
-    scores.logits.lerp_(gain * logits.double(), share)
+    member.temperature *= gain
+    scores.logits.div_(gain).lerp_(logits.double(), share)
