@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ignite.engine import Events
-from monai.bundle.workflows import ConfigWorkflow
+import torch
 
 from adstage.files import read_json
 from adstage.report.page import with_interval
@@ -42,7 +41,7 @@ def _clocked(work: Callable[..., Any], spent: Counter, name: str) -> Callable[..
 
 def _both(name: str, options: dict[str, Any], out: Path) -> Row:
     """Ours includes validation, checkpoints and MLflow; the stock trainer has no validation or checkpoint."""
-    with configured("train", options | {"out": out / "ours", "explain": 0, "quiet": True}) as workflow:
+    with configured("train", options | {"out": out / "ours", "explain": 0, "quiet": True, "grading": 0}) as workflow:
         get, spent = workflow.parser.get_parsed_content, Counter[str]()
         trainer, dataset, settings, tester = map(
             get, ("train::trainer", "train::dataset", "settings", "test::evaluator")
@@ -60,24 +59,11 @@ def _both(name: str, options: dict[str, Any], out: Path) -> Row:
         {"image": sample["image"], "label": int(sample["label"])}
         for sample in map(dataset.__getitem__, range(len(dataset)))
     )
-    given = {
-        "data": data,
-        "network": network,
-        "epochs": epochs,
-        "batch_size": settings.batch_size,
-        "output_dir": str(out),
-    }
-    given |= {
-        "learning_rate": settings.learning_rate,
-        "dimensions": data[0]["image"].dim() - 1,
-        "save_execute_config": False,
-    }
-    stock = ConfigWorkflow(str(Path(__file__).with_name("stock.json")), [], False, tracking="mlflow", **given)
-    stock.initialize()
-    peer = stock.parser.get_parsed_content("train::trainer")
-    peer.add_event_handler(Events.STARTED, lambda: spent.update(begun=time.perf_counter()))  # after its store is made
-    peer.run()
-    theirs = peer.state.iteration * settings.batch_size / (time.perf_counter() - spent["begun"])
+    given = {"data": data, "network": network, "epochs": epochs, "dimensions": data[0]["image"].dim() - 1}
+    out.mkdir(exist_ok=True)
+    torch.save(given | {"batch_size": settings.batch_size, "learning_rate": settings.learning_rate}, out / "given.pt")
+    theirs = float(process(Path(__file__).with_name("stock.py"), out)[2].splitlines()[-1])
+    network.load_state_dict(torch.load(out / "stock.pt"))
     tester.network = network
     tester.run()
     rate, overhead = epochs * len(dataset) / ours, ours - spent["step"] - spent["validate"]
@@ -90,9 +76,9 @@ def _both(name: str, options: dict[str, Any], out: Path) -> Row:
 
 
 def throughput(bench: Bench) -> Iterator[Row]:
-    slabs, brains = bench.data / "oasis1" / "cohort.csv", simulate_cohort(bench.scratch / "brains", people=30)
+    slabs, brains = bench.data / "oasis1" / "cohort.csv", simulate_cohort(bench.scratch / "brains", people=40)
     cases = {
-        "X-FASNet, slabs, 4 epochs": {"data": slabs},
+        "X-FASNet, slabs, 3 epochs": {"data": slabs},
         "X-FASNet, pictures, 1 epoch": {"data": bench.data / "kac" / "cohort.csv", "split": "slice", "epochs": 1},
         "GSCANet, slabs, 6 epochs": {"data": slabs, "model": "gscanet", "epochs": 6},
         "GSCANet, simulated whole brains, 2 epochs": {

@@ -11,8 +11,9 @@ from adstage.model.recipe import Recipe
 from adstage.model.store import describe_model
 from adstage.networks import GSCANet, XFASNet
 from adstage.networks.blocks2d import RepVGGBlock
+from adstage.networks.blocks3d import GridPool
 from adstage.networks.loss import BalancedLoss
-from adstage.networks.precision import MixedPrecisionInferer, for_training
+from adstage.networks.precision import MixedPrecisionInferer, on_device
 from adstage.networks.xfasnet import VARIANTS, fold_repvgg
 from support import ROOT
 
@@ -65,7 +66,7 @@ def test_gscanet_has_sixteen_blocks():
 def test_bfloat16_gradients_are_right_on_tiny_maps(shape, stride):
     torch.manual_seed(0)
     exact, image = torch.nn.Conv3d(32, 32, 3, stride, 1, groups=2), torch.randn(16, 32, *shape)
-    mixed = for_training(copy.deepcopy(exact), "cpu")
+    mixed = on_device(copy.deepcopy(exact), "cpu")
     exact(image).square().sum().backward()
     MixedPrecisionInferer(bfloat16=True)(image, mixed).square().sum().backward()
     assert (mixed.weight.grad - exact.weight.grad).norm() < 0.02 * exact.weight.grad.norm()
@@ -76,3 +77,8 @@ def test_the_loss_is_least_for_even_logits_when_the_input_says_nothing():
     targets = torch.eye(3).repeat_interleave(torch.tensor([90, 7, 3]), 0)
     BalancedLoss([90, 7, 3], smoothing=0.1)(logits.expand(100, -1), targets).backward()
     assert logits.grad.abs().max() < 1e-6
+
+
+def test_grid_pooling_equals_torchs_adaptive_pooling():
+    maps = torch.rand(2, 3, 7, 1, 6, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(GridPool([2, 2, 4])(maps), torch.nn.functional.adaptive_avg_pool3d(maps, [2, 2, 4]))

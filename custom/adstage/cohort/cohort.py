@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -94,9 +94,9 @@ def _numbers(table: Table) -> pd.DataFrame:
 
 
 def _one_spelling(names: pd.Series) -> pd.Series:
-    """Names that differ only in letter case, all in their commonest spelling."""
-    spelling = {str(name).lower(): name for name in names.value_counts().index[::-1]}
-    return names.str.lower().map(spelling)
+    """Names that differ only in letter case, width or a final full stop, all in their commonest spelling."""
+    plain = names.str.normalize("NFKC").str.lower().str.removesuffix(".")
+    return plain.map(names.groupby(plain).agg(lambda spellings: Counter(spellings).most_common(1)[0][0]))
 
 
 def visit_order(visit: str) -> tuple[int, list[float]]:

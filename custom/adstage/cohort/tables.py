@@ -1,12 +1,13 @@
 """The one reader of users' tables: CSV, TSV and xlsx as people save them."""
 
 import csv
+import gzip
 import io
 import re
 import zipfile
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -102,8 +103,9 @@ def _readings(path: Path) -> Iterator[Iterator[list[str]]]:
         for sheet in openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True):
             yield ([_cell_text(cell) for cell in row] for row in sheet.iter_rows())
         return
-    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    for delimiter in ",;\t|":
+    content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    text = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    for delimiter in ",;\t| ":
         yield csv.reader(io.StringIO(str(text or ""), newline=""), delimiter=delimiter, skipinitialspace=True)
 
 
@@ -112,12 +114,38 @@ def _plain(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and FORMULA.match(cell, 1) else cell
 
 
-def read_table(path: Path, known: Collection[str]) -> Table:
-    """Read a table whose header is the early row that names most of the ``known`` columns."""
+def _check_size(path: Path) -> None:
     if not path.is_file():
         raise InputError(f"{path} does not exist." if not path.exists() else f"{path} is a folder, not a table.")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path.name} is over the limit of {MAX_BYTES // 10**6} MB for a table.")
+
+
+def _numbers_in(row: list[str]) -> int:
+    return sum(bool(re.fullmatch(r"[-+\u2212]?\d*[.,]?\d+([eE][-+]?\d+)?", cell)) for cell in row)
+
+
+def read_matrix(path: Path) -> pd.DataFrame:
+    """A table of numbers, split in the way that gives the most of them. The row above the numbers names the columns."""
+    _check_size(path)
+    readings = [[[cell.strip() for cell in row] for row in rows] for rows in _readings(path)]
+    rows = max(readings, key=lambda rows: min(map(_numbers_in, [row for row in rows if any(row)][-3:]), default=0))
+    cells = pd.DataFrame(zip(*zip_longest(*rows, fillvalue=""), strict=True), dtype=str)
+    cells = cells.loc[(cells != "").any(axis=1), (cells != "").any()]
+    start = next((n for n, row in enumerate(cells.values.tolist()) if 2 * _numbers_in(row) > len(row)), None)
+    if start is None:
+        raise InputError(f"{path.name} holds no table of numbers.")
+    if cells.iloc[start, 1:].str.isdigit().all() and cells.iloc[start, 1:].astype(int).diff().min() >= 1:
+        start += 1  # columns named by their numbers
+    body, names = cells.iloc[start:], cells.iloc[start - 1].map(key) if start else None
+    places = [f"{row + 1}, column {column + 1}" for row in body.index.tolist() for column in body.columns.tolist()]
+    values = Table(path, pd.DataFrame({"the value": body.to_numpy().ravel()}, places, dtype=str)).numbers("the value")
+    return pd.DataFrame(values.to_numpy().reshape(body.shape), columns=names)
+
+
+def read_table(path: Path, known: Collection[str]) -> Table:
+    """Read a table whose header is the early row that names most of the ``known`` columns."""
+    _check_size(path)
     try:
         options = [(list(islice(rows, TITLE_ROWS)), rows) for rows in _readings(path)]
         headers = [

@@ -33,12 +33,16 @@ class Augment:
         if not self.affine:
             steps = (torch.empty(len(sides)).uniform_(-self.shift, self.shift) * sides * free).round().long()
             return image.roll(steps.tolist(), list(range(2, image.dim()))) if steps.any() else image
+        if len(sides) == 3 and not free.all():  # as channels of a picture, a slab's slices move five times faster
+            thin = 2 + int(sides.argmin())
+            slices = image.movedim(thin, 2)
+            return self._moved(slices.flatten(1, 2)).unflatten(1, slices.shape[1:3]).movedim(2, thin)
         free = free.flip(0)  # affine_grid counts axes from the last
         change = torch.empty(len(image), len(sides), len(sides) + 1).uniform_(-1, 1) * free[:, None]
         change *= torch.cat([self.affine * free, torch.tensor([2 * self.shift])])
         theta = (torch.eye(len(sides), len(sides) + 1) + change).to(image.device)
         where = F.affine_grid(theta, list(image.shape), align_corners=False)
-        return F.grid_sample(image, where, padding_mode="border", align_corners=False)
+        return F.grid_sample(image.float(), where, padding_mode="border", align_corners=False)
 
     def __call__(self, image: Tensor, numeric: Tensor, target: Tensor, *, t1: bool) -> tuple[Tensor, Tensor, Tensor]:
         each = (len(image),) + (1,) * (image.dim() - 1)
@@ -46,6 +50,7 @@ class Augment:
             image = self._moved(image)
             if self.flip and torch.rand(()) < 0.5:
                 image = image.flip(2)
+        image = image.float()
         if self.gamma and t1:
             exponent = torch.empty(each).uniform_(-self.gamma, self.gamma).exp().to(image.device)
             image[:, :1] = (image[:, :1].abs().clamp(min=1e-6).log() * exponent).exp() * image[:, :1].sign()

@@ -1,5 +1,7 @@
 """A scan's Pearson matrix and graph measures, from whichever functional input it has."""
 
+import csv
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,8 @@ import pandas as pd
 
 from adstage import features
 from adstage.cohort.scans import Scan, sidecars_of
-from adstage.errors import InputError, ScanError, some
+from adstage.cohort.tables import key, read_matrix
+from adstage.errors import InputError, ScanError, one_line, some
 from adstage.preprocess import bold
 from adstage.preprocess.atlas import HOW_TO_GET, REGIONS
 from adstage.preprocess.cache import Cache, Computed, Entry, content_hash, stamp
@@ -23,22 +26,12 @@ MIN_TIME_POINTS = 40
 def read_timeseries(path: Path) -> np.ndarray:
     """Time by AAL-90 region, from a delimited table or a .npy file. Columns named after the regions go by name."""
     try:
-        if path.suffix == ".npy":
-            table = pd.DataFrame(np.load(path))
-        else:
-            options = {"header": None, "dtype": str, "engine": "python", "encoding": "utf-8-sig"}
-            semicolons = pd.read_csv(path, sep=";", nrows=1, **options).shape[1] > 1
-            table = pd.read_csv(path, sep=";" if semicolons else r"[\t,]|[ ]+", **options).dropna(how="all")
-            table = table.apply(lambda column: column.str.strip('" ').str.replace(",", "."))
-            first = pd.to_numeric(table.iloc[0], errors="coerce")
-            if first.isna().mean() > 0.5 or (
-                (first.dropna() % 1 == 0).all() and first.dropna().is_monotonic_increasing
-            ):
-                table = table.iloc[1:].set_axis(table.iloc[0], axis=1)
-        if set(REGIONS) <= set(table.columns):
-            table = table[list(REGIONS)]
-        series = table.to_numpy(dtype=float)
-    except (ValueError, IndexError, OSError, EOFError) as error:
+        table = pd.DataFrame(np.load(path)) if path.suffix == ".npy" else read_matrix(path)
+        named = [key(region) for region in REGIONS]
+        series = (table[named] if set(named) <= set(table) else table).to_numpy(dtype=float)
+    except InputError as error:
+        raise ScanError(one_line(error).removesuffix(".")) from error
+    except (ValueError, IndexError, OSError, EOFError, csv.Error, zlib.error) as error:
         raise ScanError(f"{path.name} is not a readable table of numbers") from error
     if series.shape[1] not in (90, 116):
         raise ScanError(f"the time series has {series.shape[1]} columns, not one for each of AAL's 90 or 116 regions")

@@ -16,7 +16,6 @@ from tqdm import tqdm
 from adstage.handlers.metrics import ScanScores
 from adstage.model.inputs import Prepared
 from adstage.networks.classifier import Classifier
-from adstage.networks.precision import channels_last
 from adstage.preprocess.geometry import gaussian
 
 VIEWS_AT_ONCE, BLUR_CELLS, BLUR_VOXELS = 32, 0.6, 2.0
@@ -116,7 +115,7 @@ def explain(classifier: Classifier, views: Tensor, numeric: Tensor, target: int)
     maps, channels, numbers = [], views.new_zeros(views.shape[1]), torch.zeros_like(numeric)
     with _watching(classifier) as seen:
         for part in views.split(VIEWS_AT_ONCE):
-            image, values = channels_last(part).clone().requires_grad_(), numeric.clone().requires_grad_()
+            image, values = part.clone().requires_grad_(), numeric.clone().requires_grad_()
             logits = classifier(image, values.expand(len(image), -1))
             wanted = [image, values, *seen.values()]
             slopes = torch.autograd.grad((logits[:, target] - logits.mean(1)).sum(), wanted, materialize_grads=True)

@@ -102,7 +102,6 @@ class PrepareBatch:
         image, numeric, target = (
             batch[k].to(device, non_blocking=non_blocking) for k in ("image", "numeric", "target")
         )
-        image = image.float()
         if self.augment is not None:
             image, numeric, target = self.augment(image, numeric, target, t1="t1" in self.recipe.inputs)
-        return image, target, (numeric,), {}
+        return image.float(), target, (numeric,), {}

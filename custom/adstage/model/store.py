@@ -18,6 +18,7 @@ from adstage.features.layout import Layout
 from adstage.files import as_path, read_json, resource, write_bytes, write_json
 from adstage.model.recipe import Recipe
 from adstage.networks.classifier import Classifier
+from adstage.networks.precision import on_device
 from adstage.networks.xfasnet import fold_repvgg
 
 FORMAT = 1
@@ -118,7 +119,7 @@ def open_model(run_dir: object = None) -> Model:
 
 def for_inference(model: Model, network: Classifier, device: torch.device | str) -> torch.nn.Module:
     """``network`` with the model's weights, its RepVGG blocks folded, on the device."""
-    return fold_repvgg(model.load(network)).to(device).requires_grad_(False)
+    return on_device(fold_repvgg(model.load(network)), device).requires_grad_(False)
 
 
 def ensemble(models: Sequence[Model]) -> tuple[Model, Classifier]:

@@ -67,9 +67,11 @@ class GridPool(nn.Module):
         self.sides = sides
 
     def forward(self, x: Tensor) -> Tensor:
-        for side in self.sides:
-            x = x.movedim(2, -1) @ F.adaptive_avg_pool1d(torch.eye(x.shape[2], device=x.device), side)
-        return x
+        voxels = x.movedim(1, -1)  # this way round, the gradient keeps its channels innermost
+        for axis, side in enumerate(self.sides, 1):
+            weights = F.adaptive_avg_pool1d(torch.eye(voxels.shape[axis], device=x.device), side).T
+            voxels = (weights @ voxels.flatten(axis + 1)).unflatten(-1, voxels.shape[axis + 1 :])
+        return voxels.movedim(-1, 1)
 
 
 class Bottleneck(nn.Module):

@@ -108,9 +108,8 @@ class Classifier(nn.Module):
     def channels(self, image: Tensor) -> Tensor:
         """Views as the members read them."""
         if self.tissue:
-            last = image.movedim(1, -1)  # joined this way round, the result keeps its channels innermost
-            centred = 2 * last[..., :1] - 1
-            image = torch.cat([last, (-centred).clamp(min=0), (1 - centred.abs()).clamp(min=0)], -1).movedim(-1, 1)
+            centred = 2 * image[:, :1] - 1
+            image = torch.cat([image, (-centred).clamp(min=0), (1 - centred.abs()).clamp(min=0)], 1)
         if min(image.shape[2:]) < self.min_side:
             image = F.pad(image, [pad for side in image.shape[:1:-1] for pad in (0, max(self.min_side - side, 0))])
         return image

@@ -16,13 +16,14 @@ def channels_last(tensor: Tensor) -> Tensor:
 
 def _guarded(convolution: nn.Conv2d | nn.Conv3d, x: Tensor) -> Tensor:
     forward: Any = type(convolution).forward
+    x = channels_last(x)
     if x.device.type != "cpu" or min(x.shape[2:]) > max(convolution.kernel_size) or max(convolution.kernel_size) == 1:
         return forward(convolution, x)
     with torch.autocast("cpu", enabled=False):
         return forward(convolution, x.float())
 
 
-def for_training(network: nn.Module, device: torch.device | str) -> nn.Module:
+def on_device(network: nn.Module, device: torch.device | str) -> nn.Module:
     """Move a network to its device, channels last, and make it safe under bfloat16.
 
     On a CPU, torch 2.13 gives wrong bfloat16 weight gradients, and can corrupt memory, when a side of the map is no
@@ -36,11 +37,11 @@ def for_training(network: nn.Module, device: torch.device | str) -> nn.Module:
 
 
 class MixedPrecisionInferer(Inferer):
-    """One forward pass, channels last, under bfloat16 autocast if asked; logits come back in float32."""
+    """One forward pass, under bfloat16 autocast if asked; logits come back in float32."""
 
     def __init__(self, bfloat16: bool = False) -> None:
         self.bfloat16 = bfloat16
 
     def __call__(self, inputs: Tensor, network: Any, *args: Any, **kwargs: Any) -> Tensor:
         with torch.autocast(inputs.device.type, torch.bfloat16, enabled=bool(self.bfloat16)):
-            return network(channels_last(inputs), *args, **kwargs).float()
+            return network(inputs, *args, **kwargs).float()

@@ -73,7 +73,9 @@ def read_confounds(path: Path, volumes: int) -> np.ndarray:
     confounds = np.column_stack([table.numbers(name).bfill().ffill() for name in NUISANCE])
     if len(confounds) != volumes:
         raise ScanError(f"the confounds table has {len(confounds)} rows, but the run has {volumes} volumes")
-    return np.nan_to_num(confounds)
+    if np.isnan(confounds).any():
+        raise ScanError(f"the confounds table has no values for {NUISANCE[np.isnan(confounds[0]).argmax()]}")
+    return confounds
 
 
 def clean(series: np.ndarray, confounds: np.ndarray, tr: float, settings: BoldSettings) -> Signals:

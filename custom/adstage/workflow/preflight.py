@@ -18,6 +18,7 @@ from monai.bundle.workflows import ConfigWorkflow
 
 from adstage.errors import InputError, own_process
 from adstage.files import as_list
+from adstage.machine import keep_freed_memory
 
 NAMES = ("data", "out", "run_dir", "init_from", "atlas", "cache_dir")
 
@@ -68,6 +69,7 @@ def preflight(threads: int | None = None) -> None:
             _check_command_line(sys.argv[1:])
     logging.getLogger("ignite").setLevel(logging.CRITICAL)  # it repeats every error on its way out
     warnings.filterwarnings("ignore", "`dataloader` is empty")
+    keep_freed_memory()
     if threads is not None:
         torch.set_num_threads(whole_number("threads", threads))
 

@@ -9,7 +9,7 @@ from adstage.errors import InputError
 from adstage.model.dataset import ViewDataset
 from adstage.model.store import Model
 from adstage.networks.classifier import Classifier, Member
-from adstage.networks.precision import for_training
+from adstage.networks.precision import on_device
 from adstage.workflow.preflight import whole_number
 
 
@@ -54,5 +54,5 @@ def start_network(
         parent.load(network)
     elif model.recipe.numeric_names:
         _fit_numeric(network.each_member()[0], dataset)
-    for_training(network, device)
+    on_device(network, device)
     return network
