@@ -45,9 +45,12 @@ def features(bench: Bench) -> Iterator[Row]:
     yield _row("Graph measures", seconds(lambda: graph_measures(matrix), 5), "bctpy", bench.peer("bctpy", path))
 
 
-def _fit(path: Path) -> float:
-    inside = template().data > 0
-    return correlation(read_volume(path).volume.on(GRID).data[inside], template().data[inside])
+def _fit(path: Path) -> str:
+    """Correlation with the template inside its brain, and the overlap of the two brains."""
+    brain, inside = read_volume(path).volume.on(GRID).data, template().data > 0
+    found = brain > 0.1 * brain[inside].median()
+    dice = 2 * (found & inside).sum() / (found.sum() + inside.sum())
+    return f"r {correlation(brain[inside], template().data[inside]):.3f}, Dice {dice:.3f}"
 
 
 def _error_removed(bench: Bench) -> str:
@@ -79,11 +82,11 @@ def t1(bench: Bench) -> Iterator[Row]:
     ours = seconds(lambda: run("preprocess", data=bench.heads, out=bench.scratch / "ours")) / len(bench.heads)
     fit = _fit(bench.scratch / "ours" / head.name.replace(".nii", "_mni.nii"))
     ants = bench.peer("ants_chain", head, target, result)
-    remark = f"fit {fit:.3f} against {_fit(result):.3f}; {_error_removed(bench)}"
+    remark = f"fit {fit} against {_fit(result)}; {_error_removed(bench)}"
     yield _row("A head in a batch", ours, "deepbet and ANTsPy", ants, remark)
     for registrar in ("elastix", "greedy"):
         theirs = bench.peer("itk_chain", head, target, result, registrar)
-        yield _row("A head in a batch", ours, f"deepbet, ITK and {registrar}", theirs, f"peer's fit {_fit(result):.3f}")
+        yield _row("A head in a batch", ours, f"deepbet, ITK and {registrar}", theirs, f"peer's fit {_fit(result)}")
     cold, peak, _ = process(
         "-m", "adstage", "predict", head, "--cache_dir", bench.scratch / "new", "--out", bench.scratch / "one"
     )

@@ -82,13 +82,11 @@ def test_either_network_fits_its_metadata(cohort, tmp_path, request, model):
     (tmp_path / "metadata.json").write_text(json.dumps(metadata_of(trained)))
     options = {"data": cohort, "model": model, "inputs": ",".join(trained.recipe.inputs)}
     verify_net_in_out("network_def", str(tmp_path / "metadata.json"), str(CONFIGS / "train.json"), **options)
+    (tmp_path / "metadata.json").write_text(
+        json.dumps(metadata_of(trained)).replace('"num_channels": 3', '"num_channels": 5')
+    )
     with pytest.raises(ValueError, match="output channel"):
-        verify_net_in_out(
-            "network_def",
-            str(tmp_path / "metadata.json"),
-            str(CONFIGS / "train.json"),
-            **options | {"network_options::num_classes": 5},
-        )
+        verify_net_in_out("network_def", str(tmp_path / "metadata.json"), str(CONFIGS / "train.json"), **options)
 
 
 def test_help_does_not_import_torch():
@@ -102,11 +100,12 @@ def test_the_example_lists_describe_the_same_scans():
     assert table[["subject", "image", "label"]].values.tolist() == listed[["subject", "image", "label"]].values.tolist()
 
 
-def test_a_run_stored_in_format_1_still_gives_its_answers(tmp_path):
+@pytest.mark.parametrize("run", ["xfasnet", "gscanet"])
+def test_a_run_stored_in_format_1_still_gives_its_answers(tmp_path, run):
     stored = ROOT / "tests" / "stored" / "format1"
-    adstage("evaluate", "--data", stored / "cohort.csv", "--run", stored / "run", "--out", tmp_path)
-    np.testing.assert_allclose(probabilities(tmp_path), probabilities(stored / "run"), atol=1e-4)
-    assert metrics(tmp_path)["baselines"].keys() == metrics(stored / "run")["baselines"].keys()
+    adstage("evaluate", "--data", stored / "cohort.csv", "--run", stored / run, "--out", tmp_path)
+    np.testing.assert_allclose(probabilities(tmp_path), probabilities(stored / run), atol=1e-4)
+    assert metrics(tmp_path)["baselines"].keys() == metrics(stored / run)["baselines"].keys()
 
 
 def test_an_installed_wheel_predicts_with_the_shipped_model(cohort, tmp_path):

@@ -10,7 +10,7 @@ from mlflow import MlflowClient
 from sklearn.metrics import roc_auc_score
 
 from adstage.model.store import open_model
-from support import SMALL, adstage, edited, metrics, predictions, probabilities, save
+from support import SMALL, adstage, edited, metrics, predictions, probabilities, same_weights, save
 
 X, G = SMALL["xfasnet"], SMALL["gscanet"]
 
@@ -200,3 +200,18 @@ def test_users_text_stays_text(cohort, tmp_path):
     assert {path.parent for path in tmp_path.rglob("*.nii.gz")} == {run / "gradcam"}
     adstage("evaluate", "--data", run / "split.csv", "--run", run, "--out", tmp_path / "b", "--explain", 0)
     assert metrics(tmp_path / "b")["auc"] == metrics(run)["auc"]
+
+
+def test_the_linear_model_and_graded_targets_learn_from_training_people_only(cohort, tmp_path):
+    def spoil(table):
+        tested = table["split"] == "test"
+        return table.assign(mmse=table["mmse"].mask(tested, 3), label=table["label"].mask(tested, "AD"))
+
+    options = [*X, "--linear", 1, "--explain", 1, "--grading"]
+    adstage("train", "--data", cohort, "--out", tmp_path / "graded", *options, 0.5)
+    adstage("train", "--data", cohort, "--out", tmp_path / "hard", *options, 0)
+    changed = edited(tmp_path / "graded" / "split.csv", tmp_path, spoil)
+    adstage("train", "--data", changed, "--out", tmp_path / "spoiled", *options, 0.5)
+    assert metrics(tmp_path / "graded")["auc"]["value"] > 0.8
+    assert same_weights(tmp_path / "graded", tmp_path / "spoiled")
+    assert not same_weights(tmp_path / "graded", tmp_path / "hard")
