@@ -1,6 +1,10 @@
+import gzip
+from pathlib import Path
+
 import nibabel as nib
 import nrrd
 import numpy as np
+import pydicom
 import pytest
 import SimpleITK as sitk
 import torch
@@ -85,3 +89,17 @@ def test_the_cache_follows_the_input_and_keeps_nothing_of_a_failure(tmp_path):
         cache.get("broken", lambda: ({"a": VOXELS}, {"not JSON": object()}))
     assert cache.get("broken", lambda: ({}, {"ok": 1})).facts == {"ok": 1}
     assert not list(cache.folder.rglob(".partial*"))
+
+
+def test_an_enhanced_multiframe_file_keeps_its_geometry(tmp_path):
+    with gzip.open(Path(nib.__file__).parent / "nicom" / "tests" / "data" / "philips_mprage.dcm.gz") as stream:
+        header = pydicom.dcmread(stream)
+    header.PixelData = np.random.default_rng(0).integers(0, 99, len(header.PixelData) // 2, dtype="<u2").tobytes()
+    header.save_as(tmp_path / "frames.dcm")
+    positions = [
+        frame.PlanePositionSequence[0].ImagePositionPatient for frame in header.PerFrameFunctionalGroupsSequence
+    ]
+    grid = read_volume(tmp_path).volume.grid
+    voxels = nib.affines.apply_affine(np.linalg.inv(grid.affine), np.array(positions, float) * [-1, -1, 1])
+    np.testing.assert_allclose(voxels, voxels.round(), atol=0.01)
+    assert sorted(np.ptp(voxels.round(), axis=0)) == [0, 0, len(positions) - 1]

@@ -1,9 +1,11 @@
 import json
+import re
 import subprocess
 
 import numpy as np
 import pytest
 from monai.bundle import ConfigWorkflow, verify_metadata, verify_net_in_out
+from nilearn.datasets.struct import MNI152_FILE_PATH
 
 from adstage.cohort.cohort import read_cohort_table
 from adstage.model.store import open_model
@@ -108,14 +110,15 @@ def test_a_run_stored_in_format_1_still_gives_its_answers(tmp_path, run):
     assert metrics(tmp_path)["baselines"].keys() == metrics(stored / run)["baselines"].keys()
 
 
-def test_an_installed_wheel_predicts_with_the_shipped_model(cohort, tmp_path):
+def test_an_installed_wheel_predicts_with_the_shipped_model(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     subprocess.run(["git", "-C", ROOT, "checkout-index", "--all", f"--prefix={source}/"], check=True)
     done = python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, source)
     assert done.returncode == 0, done.stderr
-    scan = cohort.parent / "t1" / "sim-001.nii.gz"
+    scan = MNI152_FILE_PATH
     script = "import sys, adstage.cli as c; print(c.__file__); sys.exit(c.main())"
     done = python("-c", script, "predict", scan, "--space", "mni", "--out", tmp_path / "out", cwd=site)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(str(site))
-    assert predictions(tmp_path / "out")["status"].item() == "ok"
+    stated = re.search(r"`p_impaired` of (0\.\d+)", (ROOT / "bundle" / "README.md").read_text())
+    assert predictions(tmp_path / "out")["p_impaired"].item() == pytest.approx(float(stated[1]), abs=0.002)

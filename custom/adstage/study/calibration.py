@@ -11,10 +11,10 @@ from adstage.handlers.metrics import ScanScores, balanced_log_loss
 from adstage.handlers.statistics import Scored
 from adstage.networks.classifier import Classifier
 
-PRIOR_SPREAD = 0.35  # of the temperature's logarithm
+PRIOR_SPREAD, IMAGE_SPREAD = 0.35, 0.2  # of the temperature's logarithm, and of the image's part
 
 
-def fit_temperature(logits: Tensor, labels: Tensor, people: int, expected: float = 1.0) -> float:
+def fit_temperature(logits: Tensor, labels: Tensor, people: float, expected: float = 1.0) -> float:
     """The most probable temperature under a log-normal prior around ``expected``.
 
     Without the prior, a few validation people who all happen to be right would drive it to 0.
@@ -39,16 +39,47 @@ def fit_offset(logits: Tensor, labels: Tensor) -> Tensor:
     return offset.detach()
 
 
+@torch.no_grad()
+def weigh_image(network: Classifier, scores: ScanScores, parent: object) -> None:
+    """Beside numeric inputs, shrink the image's part of the logits to what the validation people bear out.
+
+    On few people a network learns to explain, by noise in the images, whatever the numbers get wrong. The better the
+    numbers do alone, the smaller the part that is expected. A model that is being fine-tuned keeps its balance.
+    """
+    dataset, member = scores.dataset, network.each_member()[0]
+    count, labels = len(dataset.recipe.numeric_names), dataset.labels
+    if parent is not None or not count or not dataset.recipe.channel_names:
+        return
+    head = member.fused.get_submodule("classifier")
+    weight, bias = head.get_parameter("weight")[:, -count:], head.get_parameter("bias")
+    numeric = (member.standardise(dataset.numeric.to(weight)) @ weight.T + bias).cpu().double()
+    image = scores.logits - numeric
+    expected = min(float(balanced_log_loss(numeric, labels)) / math.log(len(bias)), 1) ** 3
+    held, people = _validation(scores)
+    parts = torch.linspace(0.05, 1, 20)
+    losses = torch.stack(
+        [balanced_log_loss((numeric + p * (image - image.mean(0)))[held], labels[held]) for p in parts]
+    )
+    part = float(parts[(people * losses + (parts - expected) ** 2 / (2 * IMAGE_SPREAD**2)).argmin()])
+    for values in (weight, bias, member.temperature):  # the same as multiplying all else by the part
+        values /= part
+    scores.logits.copy_(numeric + part * image)
+
+
+def _validation(scores: ScanScores) -> tuple[Tensor, int]:
+    """Which scans are for validation, and of how many people."""
+    scans = [item.scan for item in scores.dataset.items]
+    return torch.tensor([s.split == "val" for s in scans]), len({s.subject for s in scans if s.split == "val"})
+
+
 def calibrate(network: Classifier, scores: ScanScores, smoothing: float, grading: float) -> None:
     """Set the offsets from training and validation people, and then the temperature from validation people alone.
 
     Training on augmented batches leaves the logits of plain scans shifted, by another amount in every run.
     Soft targets shrink them, so the temperature is expected to be that much under 1.
     """
-    items, labels = scores.dataset.items, scores.dataset.labels
+    labels, (held, people) = scores.dataset.labels, _validation(scores)
     offset = fit_offset(scores.logits, labels)
-    held = torch.tensor([item.scan.split == "val" for item in items])
-    people = len({item.scan.subject for item in items if item.scan.split == "val"})
     temperature = fit_temperature(
         scores.logits[held] + offset, labels[held], people, (1 - smoothing) * (1 - grading / 2)
     )
