@@ -80,9 +80,9 @@ def calibrate(network: Classifier, scores: ScanScores, smoothing: float, grading
     """
     labels, (held, people) = scores.dataset.labels, _validation(scores)
     offset = fit_offset(scores.logits, labels)
-    temperature = fit_temperature(
-        scores.logits[held] + offset, labels[held], people, (1 - smoothing) * (1 - grading / 2)
-    )
+    evidence = people / 4 if scores.dataset.recipe.numeric_names else people  # a regression starts out calibrated
+    expected = (1 - smoothing) * (1 - grading / 2)
+    temperature = fit_temperature(scores.logits[held] + offset, labels[held], evidence, expected)
     for member in network.each_member():
         member.offset += offset.to(member.offset) * member.temperature
         member.temperature *= temperature
