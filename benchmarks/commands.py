@@ -57,6 +57,7 @@ def _label(studies: Path, name: str) -> Iterator[Row]:
                 yield _row(f"One head, {task}", "MONAI Label", first, warm)
         finally:
             server.terminate()
+            server.communicate()
 
 
 def interfaces(bench: Bench) -> Iterator[Row]:
