@@ -59,4 +59,4 @@ def test_a_mark_lights_up_the_right_way_round_in_a_picture(tmp_path):
     assert predictions(tmp_path / "out")["prediction"].item() == "AD"
     colour = np.ptp(np.array(Image.open(tmp_path / "out" / "gradcam" / "1.png")), axis=2)
     assert colour.shape == (60, 90)
-    assert colour[4:24, 58:84].mean() > 3 * colour[:, :45].mean()
+    assert colour[4:24, 58:84].mean() > 4 * colour[:, :45].mean()

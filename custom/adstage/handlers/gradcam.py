@@ -88,6 +88,15 @@ def _spread(cells: Tensor, shape: torch.Size, stride: int, padded: int) -> Tenso
     return cells
 
 
+def _evidence(change: Tensor, slope: Tensor) -> Tensor:
+    """Change times gradient, weighted towards the cells that are most unusual.
+
+    A lesion also shifts a scan's intensity scaling, which leaves weak evidence in every cell.
+    """
+    unusual = change.square().sum(1)
+    return (change * slope).sum(1) * unusual / unusual.mean().clamp(min=1e-30)
+
+
 def _linear_evidence(classifier: Classifier, views: Tensor, target: int) -> Tensor:
     """What each voxel adds to the target's lead through the members' linear models ."""
     channels, members = classifier.channels(views), classifier.each_member()
@@ -124,7 +133,7 @@ def explain(classifier: Classifier, views: Tensor, numeric: Tensor, target: int)
             heat = _linear_evidence(classifier, part, target)
             if seen:
                 each = [
-                    ((seen[n].detach() - members[n].usual) * g).sum(1) for n, g in zip(seen, slopes[2:], strict=True)
+                    _evidence(seen[n].detach() - members[n].usual, g) for n, g in zip(seen, slopes[2:], strict=True)
                 ]
                 cells = gaussian(torch.stack(each).sum(0), [BLUR_CELLS] * (part.dim() - 2))
                 heat += _spread(

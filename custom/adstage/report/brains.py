@@ -66,8 +66,8 @@ def plane(
         pixels[inside & ~binary_erosion(inside)] = (0, 230, 120)
     image = Image.fromarray(pixels)
     draw, font = ImageDraw.Draw(image), ImageFont.load_default(15)
-    draw.text((5, 5), SIDES[axis][0], "white", font, "lt")
-    draw.text((image.width - 5, 5), SIDES[axis][1], "white", font, "rt")
+    draw.text((5, 5), SIDES[axis][0], "white", font, "lt", stroke_width=1, stroke_fill="black")
+    draw.text((image.width - 5, 5), SIDES[axis][1], "white", font, "rt", stroke_width=1, stroke_fill="black")
     draw.text((5, image.height - 5), f"{'xyz'[axis]} = {round(point[axis])}", "white", ImageFont.load_default(12), "lb")
     return image
 
