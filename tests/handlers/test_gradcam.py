@@ -54,6 +54,7 @@ def test_a_mark_lights_up_the_right_way_round_in_a_picture(tmp_path):
     small = ["--epochs", 12, "--batch_size", 16, "--layout::size", 64, "--network_options::pooled", 8]
     adstage("train", "--data", tmp_path / "c.csv", "--out", tmp_path / "run", "--split", "slice", *small)
     assert (metrics(tmp_path / "run")["unit"], metrics(tmp_path / "run")["n"]) == ("slice", 36)
+    assert metrics(tmp_path / "run")["accuracy"]["value"] > 0.9
     assert "same people are in training and test" in (tmp_path / "run" / "report.html").read_text()
     adstage("predict", tmp_path / "1.png", "--run", tmp_path / "run", "--out", tmp_path / "out")
     assert predictions(tmp_path / "out")["prediction"].item() == "AD"

@@ -25,6 +25,7 @@ from adstage.workflow.preflight import one_of, require, whole_number
 
 Built = TypeVar("Built")
 MODELS = ("xfasnet", "gscanet")
+MANY_PICTURES = 5000
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,9 @@ def choose_settings(
     if model not in recipes[kind]:
         raise InputError("GSCANet reads volumes, and this cohort has 2D pictures. Use --model xfasnet.")
     values = dict(recipes[kind][model])
+    if threshold := values.get("network_options", {}).get("threshold"):  # on few pictures, sparse units only memorise
+        size = min(sum(len(scan.images) for scan in cohort.scans) / MANY_PICTURES, 1)
+        values["network_options"] = values["network_options"] | {"threshold": round(size * threshold, 2)}
     for name, value in overrides.items():
         if value is not None:
             values[name] = values.get(name, {}) | value if isinstance(value, dict) else value
