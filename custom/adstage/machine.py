@@ -58,7 +58,7 @@ def cluster(scheduler: str) -> Iterator["Client"]:
         from distributed import Client
     except ImportError as error:
         raise InputError("--scheduler needs Dask: install adstage with its [dask] extra.") from error
-    local = {"n_workers": torch.get_num_threads(), "threads_per_worker": 1, "dashboard_address": None}
+    local = {"threads_per_worker": 1, "dashboard_address": None}
     with Client(**local, host="127.0.0.1") if scheduler == "local" else Client(scheduler) as client:
         yield client
 
