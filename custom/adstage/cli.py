@@ -127,7 +127,7 @@ def _config_keys(words: Sequence[str]) -> dict[str, Any]:
 
 
 def _import_monai(command: str) -> None:
-    """Import MONAI in about half the time.
+    """Import MONAI with less work.
 
     It loads every optional package that it finds, and the garbage collector keeps rereading all that they create.
     """

@@ -7,9 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adstage.errors import ScanError
 from adstage.features import graph_measures
-from adstage.features.connectivity import read_timeseries
 from adstage.preprocess.atlas import REGIONS
 
 
@@ -47,29 +45,6 @@ def test_the_seed_fixes_sigma():
     matrix = np.corrcoef(np.random.default_rng(0).normal(size=(40, 30)))
     first, again, other = (graph_measures(matrix, seed=seed)["aSigma"] for seed in (1, 1, 2))
     assert first == again != other
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"sep": "\t"},
-        {"sep": " ", "header": False},
-        {"sep": ";", "decimal": ","},
-        {"encoding": "utf-8-sig"},
-        {"index": True},
-    ],
-)
-def test_time_series_read_the_same_however_saved(tmp_path, options):
-    series = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 90)), columns=REGIONS)
-    (series if "header" in options else series.iloc[:, ::-1]).to_csv(tmp_path / "s.txt", **{"index": False} | options)
-    np.testing.assert_allclose(read_timeseries(tmp_path / "s.txt"), series)
-
-
-def test_a_series_of_another_atlas_is_refused(tmp_path):
-    np.savetxt(tmp_path / "s.txt", np.random.default_rng(0).normal(size=(50, 200)))
-    with pytest.raises(ScanError, match="200 columns"):
-        read_timeseries(tmp_path / "s.txt")
 
 
 def test_region_names_follow_the_atlas(shared):

@@ -98,7 +98,7 @@ def _evidence(change: Tensor, slope: Tensor) -> Tensor:
 
 
 def _linear_evidence(classifier: Classifier, views: Tensor, target: int) -> Tensor:
-    """What each voxel adds to the target's lead through the members' linear models ."""
+    """What each voxel adds to the target's lead through the members' linear models."""
     channels, members = classifier.channels(views), classifier.each_member()
     evidence = channels.new_zeros(len(views), *channels.shape[2:])
     for member in members:
