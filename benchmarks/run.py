@@ -5,6 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import admission
 import commands
 import kernels
 import training
@@ -18,6 +19,9 @@ PARTS = {
     "commands": commands.interfaces,
     "scale": commands.scale,
     "fusion": training.fusion,
+    "gate": admission.margins,
+    "gate-pictures": admission.pictures,
+    "gate-cost": admission.cost,
 }
 
 

@@ -64,7 +64,7 @@ def save(path, voxels, affine=None):
     return path
 
 
-def write_dicom(folder, voxels, affine, description, *, number=1, study="1.2.3", tr=2.3, skip=()):
+def write_dicom(folder, voxels, affine, description, *, number=1, study="1.2.3", tr=2.3, skip=(), modality="MR"):
     """An axial series from a volume or a run in right, anterior, superior order, with an invented identity."""
     folder.mkdir(parents=True, exist_ok=True)
     series, run = generate_uid(), voxels.reshape(*voxels.shape[:3], -1)
@@ -75,7 +75,7 @@ def write_dicom(folder, voxels, affine, description, *, number=1, study="1.2.3",
         meta.MediaStorageSOPClassUID, meta.TransferSyntaxUID = MRImageStorage, ExplicitVRLittleEndian
         meta.MediaStorageSOPInstanceUID = generate_uid()
         d = FileDataset("", {}, file_meta=meta, preamble=bytes(128), is_implicit_VR=False)
-        d.SOPClassUID, d.SOPInstanceUID, d.Modality = MRImageStorage, meta.MediaStorageSOPInstanceUID, "MR"
+        d.SOPClassUID, d.SOPInstanceUID, d.Modality = MRImageStorage, meta.MediaStorageSOPInstanceUID, modality
         d.PatientName, d.PatientID, d.StudyDate, d.StudyTime = "SECRETNAME", "SECRETID", "19990817", "120000"
         d.StudyInstanceUID, d.SeriesInstanceUID, d.SeriesNumber, d.InstanceNumber = study, series, number, instance
         d.SeriesDescription, d.ImageType = f"{description} SECRETNAME", ["ORIGINAL", "PRIMARY"]

@@ -3,7 +3,19 @@ import ast
 from support import ROOT
 
 LAYERS = [
-    *("errors", "files", "notes", "machine", "cohort", "preprocess", "features", "networks", "model", "handlers"),
+    *(
+        "errors",
+        "files",
+        "ledger",
+        "notes",
+        "machine",
+        "cohort",
+        "preprocess",
+        "features",
+        "networks",
+        "model",
+        "handlers",
+    ),
     *("report", "importers", "workflow", "study", "label", "cli", "__main__"),
 ]
 PACKAGE = ROOT / "custom" / "adstage"

@@ -2,7 +2,7 @@
 
 import os
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # MLflow reports usage to its makers unless told otherwise, and MONAI imports it.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")

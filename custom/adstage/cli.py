@@ -27,6 +27,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--visits": {"choices": ("baseline", "all"), "help": "each person's first scan (default), or every scan"},
     "--split": {"choices": ("person", "slice"), "help": "slice reproduces the X-FASNet paper, and shares people"},
     "--space": {"choices": ("native", "mni"), "help": "mni declares volumes already aligned to the template"},
+    "--image-kind": {
+        "metavar": "NAME",
+        "help": "train on other volumes than T1w, such as grey-matter; needs space mni",
+    },
+    "--trust": {"metavar": "NAME", "help": "let a model call this constructor, which can run any code"},
     "--seed": {"type": int, "help": "default: 0"},
     "--overlay": {"dest": "overlays", "action": "append", "metavar": "NAME", "help": "such as resnet, or a JSON file"},
     "--atlas": {"help": "the AAL atlas image, or the word download"},
@@ -52,24 +57,33 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--people": {"type": int, "help": "how many to simulate (default: 72)"},
 }
 TRAINING = (
-    "--data --out --model --epochs --inputs --scores --classes --visits --space --seed --overlay --atlas --scheduler"
+    "--data --out --model --epochs --inputs --scores --classes --visits --space --image-kind --seed --overlay --atlas "
+    "--scheduler"
 )
 CHOOSING = "--table --classes --label --min-age --max-age --sites --without-sites --window --space --id-pattern"
 COMMANDS = {  # the config or function that does the work, the options, and what it is for
     "demo": ("study.demo:demo", "--out --people --epochs", "train and apply both networks on simulated data"),
     "cohort": ("importers.build:build_cohort", f"FOLDER --out {CHOOSING}", "make a cohort table from a download"),
     "preprocess": ("preprocess", "INPUT --out --space --scheduler", "align raw T1w scans, with quality control"),
-    "train": ("train", f"{TRAINING} --split", "train a model and test it on held-out people"),
-    "evaluate": ("evaluate", "--data --run --out --visits --space --atlas --scheduler", "score people a run never saw"),
+    "train": ("train", f"{TRAINING} --split --trust", "train a model and test it on held-out people"),
+    "evaluate": (
+        "evaluate",
+        "--data --run --out --visits --space --atlas --scheduler --trust",
+        "score people a run never saw",
+    ),
     "cv": (
         "study.cv:cross_validate",
         f"{TRAINING} --folds --repeats --by-site --shuffle-labels --development",
         "cross-validate, with baselines",
     ),
     "ablate": ("study.ablation:ablate", f"{TRAINING} --split --compare", "run the ablations and comparison networks"),
-    "predict": ("inference", "INPUT --run --out --space --atlas --scheduler", "assess scans, with a report for each"),
-    "export": ("study.export:export", "--run --out --name --no-onnx", "write a portable bundle, with ONNX"),
-    "label": ("label.server:serve", "--studies --run --port --space", "serve a model to MONAI Label clients"),
+    "predict": (
+        "inference",
+        "INPUT --run --out --space --atlas --scheduler --trust",
+        "assess scans, with a report for each",
+    ),
+    "export": ("study.export:export", "--run --out --name --no-onnx --trust", "write a portable bundle, with ONNX"),
+    "label": ("label.server:serve", "--studies --run --port --space --trust", "serve a model to MONAI Label clients"),
 }
 TAKE_CONFIG_KEYS = ("preprocess", "train", "evaluate", "cv", "ablate", "predict")
 TEXT_KEYS = ("init_from", "cache_dir")

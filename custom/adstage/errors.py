@@ -1,7 +1,10 @@
 """The errors that a user can act on, and how they reach the terminal."""
 
+import errno
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 
 
@@ -25,6 +28,19 @@ def one_line(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     return " ".join(str(error).split()) or type(error).__name__
+
+
+@contextmanager
+def one_scan() -> Iterator[None]:
+    """Whatever goes wrong in the block, short of a full disk, is a ScanError, so that the other scans go on."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise ScanError(f"it could not be processed ({type(error).__name__}: {one_line(error)[:200]})") from error
 
 
 def some(names: list[str], most: int = 5) -> str:

@@ -12,6 +12,8 @@ import pytest
 import requests
 from monailabel.client.client import MONAILabelClient, MONAILabelClientException
 
+from adstage.errors import InputError
+from adstage.label.studies import Studies
 from adstage.preprocess.reading import read_volume
 from support import adstage, probabilities, save
 
@@ -139,3 +141,30 @@ def test_fine_tuning_writes_a_candidate_and_can_be_stopped(client, studies, gsca
     client.train_start("stage", {"max_epochs": 500})
     until(lambda: client.train_status()["status"] == "RUNNING")
     assert client.train_stop()["status"] == "STOPPED"
+
+
+def test_no_upload_or_label_replaces_a_users_file(cohort, tmp_path):
+    scan, other = (cohort.parent / "t1" / f"sim-00{number}.nii.gz" for number in (1, 2))
+    folder, uploads = tmp_path / "studies", tmp_path / "uploads"
+    for place in ("T1.nii.gz", "b/T1.nii.gz", "c.nii.gz", "labels/final/c.nii.gz"):
+        (folder / place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(scan, folder / place)
+    upload = str(save(uploads / "segment.nii.gz", np.eye(4, dtype="u1")[None]))
+    studies = Studies(folder, ["CN", "AD"], "mni", uploads)
+    with pytest.raises(InputError, match="never overwritten"):
+        studies.add_image("T1", shutil.copy(other, uploads), {})
+    with pytest.raises(InputError, match="is kept"):
+        studies.save_label("c", upload, "final", {})
+    with pytest.raises(InputError, match="is kept"):
+        studies.remove_label("c", "final")
+    assert {path.read_bytes() for path in folder.rglob("*.nii.gz")} == {scan.read_bytes()}
+    for stage in ("CN", "AD"):
+        studies.save_label("b_T1", upload, "final", {"label": stage})
+    assert studies.scan("b_T1", {}).label == "AD"
+
+
+def test_an_upload_passes_the_gate(client, studies, tmp_path):
+    scan = nib.load(studies / "t1" / "sim-001.nii.gz")
+    mask = save(tmp_path / "mask.nii.gz", (scan.get_fdata() > 0).astype("u1"), scan.affine)
+    with pytest.raises(MONAILabelClientException, match="mask or a label map"):
+        client.infer("stage", "", {}, file=str(mask))

@@ -1,3 +1,5 @@
+import shutil
+
 import nibabel as nib
 import numpy as np
 import pandas as pd
@@ -15,6 +17,7 @@ from adstage.model.store import open_model
 from adstage.preprocess import bold, motion
 from adstage.preprocess.cache import Cache
 from adstage.preprocess.geometry import Volume
+from adstage.preprocess.t1 import aligned_t1
 from support import adstage, predictions, save
 
 RUN = "bold/sub-02_task-objectcategories_bold.nii.gz"
@@ -101,3 +104,31 @@ def test_a_run_that_never_lies_still_is_refused():
 def test_the_repetition_time_is_never_assumed(given, timing, message):
     with pytest.raises(ScanError, match=message):
         bold.repetition_time(given, timing, [])
+
+
+@pytest.mark.parametrize("jumps", [[40, 159], [1, 2, 199], list(range(5, 200, 5))])
+@pytest.mark.parametrize("spike", [500, np.nan])
+def test_what_a_censored_volume_holds_changes_nothing(jumps, spike):
+    rng = np.random.default_rng(0)
+    series, confounds = rng.normal(size=(200, 90)), rng.normal(0, 0.001, (200, 8))
+    confounds[:, 0] += np.isin(np.arange(200), jumps).cumsum()
+    calm = bold.clean(series, confounds, 2, bold.BoldSettings()).series
+    series[jumps], confounds[jumps, 6:] = spike, spike
+    np.testing.assert_array_equal(bold.clean(series, confounds, 2, bold.BoldSettings()).series, calm)
+    assert len(calm) == 200 - len(jumps)
+    assert abs(np.corrcoef(calm.T)[np.triu_indices(90, 1)].mean()) < 0.02
+
+
+def test_a_censored_volume_of_a_raw_run_reaches_no_other(shared, atlas, tmp_path):
+    image, steps = nib.load(shared / RUN), open_model().recipe.t1_steps
+    t1 = aligned_t1(shared / "bold" / "sub-02_T1w.nii.gz", space="native", steps=steps, cache=Cache())
+    shutil.copy(shared / RUN.replace(".nii.gz", ".json"), tmp_path / "run.json")
+    voxels, found = image.get_fdata(dtype="f4")[..., :70], []
+    voxels[..., 40] = np.roll(voxels[..., 40], 1, 1)  # the middle of what is left, and moved by a voxel
+    for _ in range(2):
+        path, settings = save(tmp_path / "run.nii", voxels, image.affine), bold.BoldSettings(min_seconds=80)
+        found.append(bold.bold_signals(path, t1=t1, confounds=None, tr=None, atlas=atlas, settings=settings))
+        voxels[:40, :, :, 40] *= 3
+        voxels[30:50, 30:50, 15, 40] = np.nan
+    assert np.flatnonzero(found[1].displacement > 0.5).tolist() == [30, 31]
+    np.testing.assert_allclose(found[1].series, found[0].series, atol=1e-4)

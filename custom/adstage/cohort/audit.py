@@ -1,6 +1,7 @@
 """What could make a result look better than it is: one person under two names, and labels given away."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -10,6 +11,7 @@ from adstage.errors import InputError, some
 
 MIN_PEOPLE, NEIGHBOURS = 9, 4
 MIN_SIMILARITY, MIN_LEAD = 0.68, 0.3  # OASIS-1's rescans reach 0.9 or more, and its strangers 0.43
+MAX_STRANGERS_LEAD = 0.25
 
 
 def similarities_of(prints: np.ndarray) -> np.ndarray:
@@ -44,6 +46,21 @@ def same_people(prints: np.ndarray, owners: Sequence[str]) -> set[tuple[str, str
     return pairs
 
 
+def likeness_of_namesakes(prints: np.ndarray, owners: Sequence[str], pairs: Sequence[tuple[str, str]]) -> np.ndarray:
+    """For each pair of owners, how far their likeness leads that of the first one's fourth-nearest other owner.
+
+    It is 1 for copies, and 0 or less for most strangers.
+    """
+    names, owner = np.unique(owners, return_inverse=True)
+    vectors, leads = similarities_of(prints), []
+    for first, second in np.searchsorted(names, pairs).reshape(-1, 2):
+        alike = np.full(len(names), -1.0)
+        np.maximum.at(alike, owner, (vectors[owner == first] @ vectors.T).max(0))
+        usual = np.sort(np.delete(alike, [first, second]))[-NEIGHBOURS]
+        leads.append((alike[second] - usual) / (1 - usual + 1e-9))
+    return np.array(leads)
+
+
 def same_files(hashes: Sequence[str], owners: Sequence[str]) -> set[tuple[str, str]]:
     first: dict[str, str] = {}
     matched = ((first.setdefault(content, owner), owner) for content, owner in zip(hashes, owners, strict=True))
@@ -67,15 +84,25 @@ def _goes_with(groups: Sequence[object], labels: Sequence[str]) -> bool:
     return bool(stats.chi2_contingency(table).pvalue < 0.01 and stats.contingency.association(table) > 0.2)
 
 
-def confounds(scans: Sequence[Scan], missing: dict[str, set[str]]) -> list[str]:
-    """Notes on age, sex, site or the lack of an input predicting the label. ``missing`` names scans by input."""
+def confounds(
+    scans: Sequence[Scan], missing: dict[str, set[str]], traits: Mapping[str, Mapping[str, object]] | None = None
+) -> list[str]:
+    """Notes on age, sex, site, a trait of the images or the lack of an input predicting the label.
+
+    ``missing`` names scans by input. ``traits`` gives each trait's values by scan.
+    """
     people = list({scan.subject: scan for scan in reversed(scans)}.values())
+    columns: dict[str, Mapping[str, Any]] = {
+        name: {scan.name: scan.numbers[name] for scan in people if name in scan.numbers} for name in ("age", "sex")
+    }
+    columns["site"] = {scan.name: scan.cells["site"] for scan in people if scan.cells.get("site")}
+    columns["space"] = {scan.name: scan.space for scan in people if scan.images and not scan.is_picture}
     notes = []
-    for name in ("age", "sex", "site"):
-        known = [scan for scan in people if (name in scan.numbers or (name == "site" and scan.cells.get(name)))]
+    for name, column in {**columns, **(traits or {})}.items():
+        known = [scan for scan in people if scan.name in column]
         if len(known) < 10:
             continue
-        values: list = [scan.numbers.get(name, scan.cells[name]) for scan in known]
+        values = [column[scan.name] for scan in known]
         if name == "age":
             values = list(np.digitize(values, np.quantile(values, [1 / 3, 2 / 3])))
         if _goes_with(values, [scan.label for scan in known]):

@@ -14,7 +14,7 @@ import pandas as pd
 
 from adstage.cohort.scans import Scan, find_t1_scans, is_picture, unique_names
 from adstage.cohort.splits import check_supplied_split
-from adstage.cohort.tables import TABLES, Table, key, read_table
+from adstage.cohort.tables import Table, is_table, key, read_content, read_table
 from adstage.errors import InputError
 from adstage.files import as_path
 
@@ -46,10 +46,9 @@ class Cohort:
 
 def _read_data_list(path: Path) -> Table:
     """A MONAI data list as a table. Its sections are the split, and its ``labels`` name integer classes."""
-    if not path.is_file():
-        raise InputError(f"{path} does not exist.")
+    stored = read_content(path)
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(stored)
         content = {"training": content} if isinstance(content, list) else content
         names = content.get("labels", {})
         names = {str(k): v for k, v in (enumerate(names) if isinstance(names, list) else names.items())}
@@ -227,7 +226,7 @@ def find_scans(data: object, *, space: str = "native") -> Cohort:
     inputs: Sequence[object] = data if isinstance(data, list | tuple) else [] if data is None else [data]
     scans, bare, table = [], [], None
     for path in dict.fromkeys(map(as_path, inputs)):
-        if path.suffix.lower() in (*TABLES, ".json") and not path.is_dir():
+        if (is_table(path) or path.suffix.lower() == ".json") and not path.is_dir():
             table = read_cohort_table(path)
             scans += _scans(table, space, each_picture=False)
         elif not path.is_dir():

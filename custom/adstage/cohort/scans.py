@@ -4,12 +4,15 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from adstage.errors import ScanError
+from adstage.errors import ScanError, one_scan
 from adstage.files import read_json
+from adstage.ledger import LEDGER, MARK, listed
 
 VOLUMES = (".nii.gz", ".nii", ".mgz", ".mgh", ".hdr", ".hdr.gz", ".img", ".img.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
 PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
@@ -18,7 +21,6 @@ NOT_T1_NAME = re.compile(r"flair|t2|dti|dwi|locali[sz]er|scout|calibrat|field.?m
 OTHER_BIDS = re.compile(
     r"sub-.*_(bold|boldref|sbref|T2w|FLAIR|dwi|epi|asl|mask|dseg|probseg|phasediff|magnitude\d)\.nii"
 )
-OUTPUT_MARK = ".adstage.json"
 
 
 @dataclass(frozen=True)
@@ -79,34 +81,53 @@ def read_sidecars(run: Path) -> dict[str, Any]:
 def is_dicom(path: Path) -> bool:
     if not path.is_file() or path.name == "DICOMDIR":
         return False
-    with path.open("rb") as stream:
+    with suppress(OSError), path.open("rb") as stream:
         return stream.read(132)[128:] == b"DICM"
+    return False
 
 
-def find_images(folder: Path) -> Iterator[Path]:
-    """Volumes, pictures and DICOM series folders below a folder, except hidden files and adstage's own outputs."""
+def _walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder that is not hidden, once however it is linked, with the names of its files."""
     visited = set()
     for root, folders, files in os.walk(folder, followlinks=True):
-        here = Path(root)
-        if here.resolve() in visited or (OUTPUT_MARK in files and here != folder):
+        if (here := Path(root)).resolve() in visited:
             folders.clear()
             continue
         visited.add(here.resolve())
-        own = ("gradcam", "figures", "earlier") if OUTPUT_MARK in files else ()
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")) and name not in own)
-        files = sorted(name for name in files if not name.startswith("."))
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        yield here, sorted(files)
+
+
+def find_images(folder: Path) -> list[Path]:
+    """Volumes, pictures and DICOM series folders below a folder, except hidden files and adstage's own results.
+
+    A scan that adstage aligned is left out only where its source is found too.
+    """
+    found: list[Path] = []
+    own: dict[Path, dict[str, Any]] = {}
+    for here, files in _walk(folder):
+        if LEDGER in files or MARK in files:
+            own |= {here / name: entry for name, entry in listed(here).items()}
+        files = [name for name in files if not name.startswith(".")]
         images = [name for name in files if name.lower().endswith(VOLUMES + PICTURES)]
         headers = {name.replace(".hdr", ".img") for name in images if ".hdr" in name}
-        yield from (here / name for name in images if name not in headers)
-        if any(is_dicom(here / name) for name in [name for name in files if name not in images][:8]):
-            yield here
+        found += [here / name for name in images if name not in headers]
+        others = (here / name for name in files if not name.lower().endswith(VOLUMES + PICTURES))
+        if any(map(is_dicom, islice((path for path in others if path not in own), 8))):
+            found.append(here)
+    sources = {path: entry["source"] for path, entry in own.items() if "source" in entry}
+    originals = {os.path.realpath(path) for path in found} if sources else set()
+    copies = {path for path, source in sources.items() if os.path.realpath(path.parent / source) in originals}
+    return [path for path in found if path not in own or (path in sources and path not in copies)]
 
 
 def _study_of(series: Path) -> str:
     import pydicom
 
-    first = next(file for file in sorted(series.iterdir()) if is_dicom(file))
-    return str(pydicom.dcmread(first, specific_tags=["StudyInstanceUID"]).get("StudyInstanceUID", series))
+    with suppress(ScanError), one_scan():  # a damaged series is a study of its own, and is refused when it is read
+        first = next(file for file in sorted(series.iterdir()) if is_dicom(file))
+        return str(pydicom.dcmread(first, specific_tags=["StudyInstanceUID"]).get("StudyInstanceUID", series))
+    return str(series)
 
 
 def find_t1_scans(folder: Path) -> Iterator[Path]:

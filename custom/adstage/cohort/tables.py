@@ -5,6 +5,7 @@ import gzip
 import io
 import re
 import zipfile
+import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice, zip_longest
@@ -17,10 +18,14 @@ import pandas as pd
 from adstage.errors import InputError
 from adstage.files import FORMULA
 
-MAX_ROWS, MAX_BYTES = 500_000, 300_000_000
+MAX_ROWS, MAX_MATRIX_ROWS, MAX_BYTES = 500_000, 10_000, 300_000_000
 TITLE_ROWS = 30
 MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null", ".", "-", "?"))
 TABLES = (".csv", ".tsv", ".txt", ".xlsx")
+
+
+def is_table(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(TABLES)
 
 
 def key(name: str) -> str:
@@ -95,15 +100,39 @@ def _cell_text(cell: Any) -> str:
     return "" if value is None else str(value).removesuffix(" 00:00:00")
 
 
-def _readings(path: Path) -> Iterator[Iterator[list[str]]]:
+def _too_large(path: Path) -> InputError:
+    return InputError(f"{path.name} is over the limit of {MAX_BYTES // 10**6} MB for a table.")
+
+
+def read_content(path: Path) -> bytes:
+    """A table's bytes, unzipped if it is a .gz, and never more than the limit."""
+    if not path.is_file():
+        raise InputError(f"{path} does not exist." if not path.exists() else f"{path} is a folder, not a table.")
+    if path.stat().st_size > MAX_BYTES:
+        raise _too_large(path)
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
+            content = stream.read(MAX_BYTES + 1)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise InputError(f"{path.name} is truncated or damaged.") from error
+    if len(content) > MAX_BYTES:
+        raise _too_large(path)
+    return content
+
+
+def _readings(path: Path, most_rows: int) -> Iterator[Iterator[list[str]]]:
     """The ways in which a file could be rows: each sheet of a workbook, or each delimiter of a text."""
+    content = read_content(path)
     if path.suffix.lower() == ".xlsx":
         import openpyxl
 
-        for sheet in openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True):
+        if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()) > MAX_BYTES:
+            raise _too_large(path)
+        for sheet in openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True):
             yield ([_cell_text(cell) for cell in row] for row in sheet.iter_rows())
         return
-    content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    if content.count(b"\n") > 2 * most_rows + TITLE_ROWS:  # some programs leave an empty line after each row
+        raise InputError(f"{path.name} is over the limit of {most_rows:,} rows.")
     text = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
     for delimiter in ",;\t| ":
         yield csv.reader(io.StringIO(str(text or ""), newline=""), delimiter=delimiter, skipinitialspace=True)
@@ -114,21 +143,13 @@ def _plain(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and FORMULA.match(cell, 1) else cell
 
 
-def _check_size(path: Path) -> None:
-    if not path.is_file():
-        raise InputError(f"{path} does not exist." if not path.exists() else f"{path} is a folder, not a table.")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path.name} is over the limit of {MAX_BYTES // 10**6} MB for a table.")
-
-
 def _numbers_in(row: list[str]) -> int:
     return sum(bool(re.fullmatch(r"[-+\u2212]?\d*[.,]?\d+([eE][-+]?\d+)?", cell)) for cell in row)
 
 
 def read_matrix(path: Path) -> pd.DataFrame:
     """A table of numbers, split in the way that gives the most of them. The row above the numbers names the columns."""
-    _check_size(path)
-    readings = [[[cell.strip() for cell in row] for row in rows] for rows in _readings(path)]
+    readings = [[[cell.strip() for cell in row] for row in rows] for rows in _readings(path, MAX_MATRIX_ROWS)]
     rows = max(readings, key=lambda rows: min(map(_numbers_in, [row for row in rows if any(row)][-3:]), default=0))
     cells = pd.DataFrame(zip(*zip_longest(*rows, fillvalue=""), strict=True), dtype=str)
     cells = cells.loc[(cells != "").any(axis=1), (cells != "").any()]
@@ -145,9 +166,8 @@ def read_matrix(path: Path) -> pd.DataFrame:
 
 def read_table(path: Path, known: Collection[str]) -> Table:
     """Read a table whose header is the early row that names most of the ``known`` columns."""
-    _check_size(path)
     try:
-        options = [(list(islice(rows, TITLE_ROWS)), rows) for rows in _readings(path)]
+        options = [(list(islice(rows, TITLE_ROWS)), rows) for rows in _readings(path, MAX_ROWS)]
         headers = [
             (len({key(cell) for cell in row}.intersection(known)), -line, -option)
             for option, (top, _) in enumerate(options)
@@ -158,7 +178,7 @@ def read_table(path: Path, known: Collection[str]) -> Table:
             raise InputError(f"{path.name} has no header row with columns such as {', '.join(list(known)[:3])}.")
         top, rest = options[option]
         rows = top[line + 1 :] + list(islice(rest, MAX_ROWS + 1))
-    except (csv.Error, zipfile.BadZipFile, KeyError) as error:
+    except (csv.Error, zipfile.BadZipFile, zlib.error, EOFError, KeyError, SyntaxError) as error:
         raise InputError(f"{path.name} is not a readable table. Save it as CSV or xlsx.") from error
     if len(rows) > MAX_ROWS:
         raise InputError(f"{path.name} is over the limit of {MAX_ROWS:,} rows.")

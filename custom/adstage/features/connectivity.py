@@ -76,7 +76,7 @@ def connectivity(
     tr = scan.numbers.get("tr")
 
     def compute() -> Computed:
-        t1 = aligned_t1(scan.images[0], space=scan.space, steps=steps, cache=cache) if raw else None
+        t1 = aligned_t1(scan.images[0], space=scan.space, steps=steps, cache=cache).admitted() if raw else None
         try:
             signals = bold.bold_signals(source, t1=t1, confounds=scan.confounds, tr=tr, atlas=atlas, settings=settings)
         except InputError as error:  # a bad confounds table spoils this scan only

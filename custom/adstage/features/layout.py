@@ -14,6 +14,7 @@ from torch import Tensor
 
 from adstage.cohort.scans import Scan
 from adstage.errors import InputError, ScanError
+from adstage.files import digest
 from adstage.preprocess.geometry import Box, Grid, Volume
 from adstage.preprocess.reading import read_volume
 from adstage.preprocess.template import HIPPOCAMPUS, brain_depth
@@ -38,6 +39,9 @@ class Layout:
     axis: int | None = None
     band: Sequence[float] = ()
     flatten: int = 0
+
+    def same_as(self, other: "Layout") -> bool:
+        return digest(vars(self)) == digest(vars(other))  # a stored one has lists for tuples
 
     @property
     def grid(self) -> Grid:

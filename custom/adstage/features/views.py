@@ -14,13 +14,14 @@ from torch import Tensor
 from adstage import features
 from adstage.errors import ScanError
 from adstage.features.layout import Layout
-from adstage.preprocess import quality
+from adstage.preprocess import gate, quality
 from adstage.preprocess.correction import bias_field, normalise, tissue_levels
 from adstage.preprocess.geometry import Volume, quantiles
 from adstage.preprocess.reading import read_picture
 from adstage.preprocess.t1 import Aligned
 from adstage.preprocess.template import brain_depth
 
+T1W = "t1w"
 TEXTURES = ("mean", "std", "contrast", "dissimilarity", "homogeneity", "ASM", "energy", "max", "entropy")
 BRIGHTEST = 1.2  # of a normalised image, where white matter is 1
 LEAST_BLUR_MM = 0.7  # evens out sharpness and noise between scanners and pipelines
@@ -42,14 +43,23 @@ class TextureMaps(Transform):
         return torch.from_numpy(maps).div_(self.scales[:, None, None, None])
 
 
+def admitted(aligned: Aligned, layout: Layout, image_kind: str) -> Aligned:
+    """The scan with the gate's figures and warnings. Raises ScanError unless a model of this kind can read it."""
+    quality.check_assessable(aligned.facts["quality"])
+    quality.check_coverage(layout.region, aligned.field)
+    if image_kind == T1W:
+        return aligned.admitted(layout.region)
+    if not gate.objection(gate.examine(aligned.brain, aligned.field).figures):
+        raise ScanError(f"this is a T1w, but the model reads images of the kind {image_kind!r}")
+    return aligned
+
+
 def normalised_brain(aligned: Aligned, layout: Layout) -> Volume:
     """The scan on the model's grid, with tissue levels fixed on deep voxels that any brain mask keeps."""
     grid, brain = layout.grid, aligned.brain
     blur = max(LEAST_BLUR_MM, grid.spacing.min() / 2.355)
     depth = brain_depth().on(grid).data
     present = (brain.holding(brain.data != 0).on(grid, "nearest").data > 0) & (depth > 0.1)
-    seen = aligned.field.covers(layout.region, depth.device)
-    quality.check_region(Volume(present, grid.affine).cropped(layout.crop), seen)
     values, deep = brain.smoothed(blur).on(grid).data, present & (depth > 0.9)
     if layout.flatten:  # pipelines leave different shading, and one more fit takes them all to the same image
         values = values - min(quantiles(values[deep], 0.002)[0], 0)
@@ -61,7 +71,6 @@ def volume_views(
     aligned: Aligned, layout: Layout, *, t1: bool, texture: dict[str, Any] | None
 ) -> dict[str, np.ndarray]:
     """``views`` for the network, and a coarse ``sketch`` for the leak audit and the voxel baseline."""
-    quality.check_assessable(aligned.facts["quality"])
     brain = normalised_brain(aligned, layout)
     channels = [brain.data[None]] if t1 else []
     if texture is not None:

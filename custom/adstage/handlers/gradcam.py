@@ -13,9 +13,11 @@ from ignite.engine import Engine, Events
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from adstage.errors import ScanError, one_line, one_scan
 from adstage.handlers.metrics import ScanScores
-from adstage.model.inputs import Prepared
+from adstage.model.prepared import Prepared
 from adstage.networks.classifier import Classifier
+from adstage.notes import say
 from adstage.preprocess.geometry import gaussian
 
 VIEWS_AT_ONCE, BLUR_CELLS, BLUR_VOXELS = 32, 0.6, 2.0
@@ -163,5 +165,11 @@ class GradCAM:
         order = [scan for turn in zip_longest(*by_class) for scan in turn if scan is not None][: self.most]
         for scan in tqdm(order, desc="Explaining", leave=False, delay=1):
             views = torch.from_numpy(np.array(dataset.views(scan))).to(device).float()
-            found = explain(engine.network, views, dataset.numeric[scan].to(device), int(probabilities[scan].argmax()))
-            self.writer(dataset.items[scan], probabilities[scan], found)
+            item, target = dataset.items[scan], int(probabilities[scan].argmax())
+            try:
+                with one_scan():
+                    found = explain(engine.network, views, dataset.numeric[scan].to(device), target)
+                    self.writer(item, probabilities[scan], found)
+            except ScanError as error:
+                item.warnings.append(f"no map or page: {one_line(error)}")
+                say(f"{item.scan.name}: {item.warnings[-1]}.")

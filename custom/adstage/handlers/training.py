@@ -2,9 +2,9 @@
 
 import io
 import math
+import pickle
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from adstage.errors import InputError
 from adstage.files import digest, write_bytes
+from adstage.ledger import Ledger
 from adstage.machine import rank, world_size
 from adstage.model.dataset import EvenBatches
 from adstage.notes import say
@@ -37,20 +38,23 @@ class Reseed:
 
 
 class Progress:
-    """Shows a bar, stops on a loss that is not finite, and after each validation records a row of ``history``."""
+    """Shows a bar, stops on a loss that is not finite, and after each epoch records a row of ``history``.
 
-    def __init__(
-        self, validator: Engine, listeners: Sequence[Callable[[dict], None]] = (), quiet: bool = False
-    ) -> None:
+    The last epoch is always validated, whatever the interval.
+    """
+
+    def __init__(self, validator: Any, listeners: Sequence[Callable[[dict], None]] = (), quiet: bool = False) -> None:
         self.validator, self.listeners, self.quiet = validator, listeners, quiet or rank() > 0
         self.history: list[dict[str, float]] = []
         self.losses: list[float] = []
+        self.validated = False  # in this epoch
+        self.bar = tqdm(disable=True)
 
     def attach(self, engine: Engine) -> None:
+        self.validator.add_event_handler(Events.COMPLETED, lambda: setattr(self, "validated", True))
         engine.add_event_handler(Events.STARTED, self._start)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._step)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._record)
-        engine.add_event_handler(Events.COMPLETED, lambda: self.bar.close())
 
     def _start(self, engine: Any) -> None:
         state = engine.state
@@ -67,16 +71,21 @@ class Progress:
     def _step(self, engine: Any) -> None:
         self.losses.append(engine.state.output["loss"].item())
         if not math.isfinite(self.losses[-1]):
-            self.bar.close()
             raise InputError(f"The loss became NaN in epoch {engine.state.epoch}. Lower learning_rate and train again.")
         self.bar.update()
 
     def _record(self, engine: Any) -> None:
         row = {"epoch": engine.state.epoch, "train_loss": float(np.mean(self.losses))}
-        row |= {f"val_{name}": value for name, value in self.validator.state.metrics.items()}
+        if row["epoch"] == engine.state.max_epochs and not self.validated:
+            self.validator.run(engine.state.epoch)
+        if self.validated:
+            row |= {f"val_{name}": value for name, value in self.validator.state.metrics.items()}
+        self.validated = False
         self.history.append(row | {"learning_rate": engine.optimizer.param_groups[0]["lr"]})
         self.losses.clear()
-        self.bar.set_postfix({name: row.get(name) for name in ("epoch", "val_loss", "val_auc")}, refresh=False)
+        self.bar.set_postfix(
+            {name: row[name] for name in ("epoch", "val_loss", "val_auc") if name in row}, refresh=False
+        )
         for listener in self.listeners:
             listener(row)
 
@@ -90,19 +99,15 @@ class Checkpoints:
 
     def __init__(
         self,
-        folder: Path,
+        folder: Ledger,
         identity: object,
         network: torch.nn.Module,
         parts: dict[str, Any],
         progress: Progress,
         scans: int,
     ) -> None:
-        self.path, self.identity, self.network, self.progress = (
-            folder / CHECKPOINT,
-            digest(identity, world_size()),
-            network,
-            progress,
-        )
+        self.folder, self.path, self.identity = folder, folder.path / CHECKPOINT, digest(identity, world_size())
+        self.network, self.progress = network, progress
         self.parts, self.chance = {"network": network, **parts}, LOSS_SPREAD / math.sqrt(scans)
         self.best: dict[str, Any] = {}
 
@@ -111,7 +116,10 @@ class Checkpoints:
             engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
 
     def _resume(self, trainer: Engine) -> None:
-        saved = torch.load(self.path, map_location="cpu", weights_only=True)
+        try:
+            saved = torch.load(self.path, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+            raise InputError(f"{self.path} is damaged. Delete it to train from the start.") from error
         if saved["identity"] != self.identity:
             raise InputError(
                 f"{self.path.parent} holds an unfinished run with other data or options. "
@@ -128,20 +136,23 @@ class Checkpoints:
 
     def _save(self, engine: Any) -> None:
         losses = [row.get("val_loss", math.inf) for row in self.progress.history]
-        if losses[-1] <= min(losses) + self.chance:
+        if "val_loss" in self.progress.history[-1] and losses[-1] <= min(losses) + self.chance:
             weights = {name: value.clone() for name, value in self.network.state_dict().items()}
             self.best = {"epoch": engine.state.epoch, "weights": weights}
         saved = {"identity": self.identity, "best": self.best, "history": self.progress.history}
         saved |= {"iteration": engine.state.iteration} | {name: part.state_dict() for name, part in self.parts.items()}
         stream = io.BytesIO()
         torch.save(saved, stream)
-        write_bytes(self.path, stream.getvalue())
+        write_bytes(self.folder.file(CHECKPOINT), stream.getvalue())
 
     def train(self, trainer: Any) -> None:
         """Run the trainer from wherever it got to."""
         if self.path.exists():
             self._resume(trainer)
         if trainer.state.epoch < trainer.state.max_epochs:
-            trainer.run()
+            try:
+                trainer.run()
+            finally:  # or an error's line would follow on the bar's
+                self.progress.bar.close()
         if rank() == 0:
             self.network.load_state_dict(self.best["weights"])

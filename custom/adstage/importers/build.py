@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,16 @@ from nibabel.filebasedimages import ImageFileError
 from adstage.cohort.classes import order_classes
 from adstage.cohort.cohort import PATHS, load_cohort
 from adstage.cohort.scans import Scan, find_images, is_picture, read_sidecars
-from adstage.cohort.tables import TABLES, Table, key, read_table
+from adstage.cohort.tables import Table, is_table, key, read_table
 from adstage.errors import InputError, ScanError, one_line
 from adstage.files import as_path, digest, replacing, safe_name, write_csv, write_json
 from adstage.importers import adni, folders, oasis
 from adstage.importers.join import KEYS, Download, drop, join
 from adstage.importers.selection import as_label, select_classes, select_people
+from adstage.ledger import Ledger, listed, numbered
 from adstage.notes import say
 from adstage.preprocess import dicom
+from adstage.preprocess.cache import content_hash
 from adstage.report.page import write_page
 from adstage.report.results import cohort_section
 
@@ -34,14 +36,35 @@ def _tables(folder: Path, given: Sequence[object], out: Path) -> list[Table]:
     """The tables given, or else those at the top of the folder that have a header we know."""
     if given:
         return [read_table(as_path(path), KNOWN) for path in given]
-    found = []
+    found, own = [], listed(folder)
     for path in sorted(folder.iterdir()):
-        if path.suffix.lower() in TABLES and path != out and not path.name.startswith((".", "~", f"{out.stem}_")):
+        earlier = (
+            re.fullmatch(rf"{re.escape(out.stem)}(_dropped|_earlier\d+)?\.csv", path.name) and path.parent == out.parent
+        )
+        if is_table(path) and not (earlier or path.name in own or path.name.startswith((".", "~"))):
             try:
                 found.append(read_table(path, KNOWN))
             except InputError as error:
                 say(f"Not used: {one_line(error)}")
     return found
+
+
+@contextmanager
+def _beside(out: Path, suffix: str, ending: str) -> Iterator[Path]:
+    """Where to write OUT_SUFFIX. A file there that someone else wrote, or has edited, stays, and ours is numbered."""
+    ledger = Ledger(out.parent, "cohort")
+
+    def is_free(name: str) -> bool:
+        path = out.parent / name
+        return not os.path.lexists(path) or (
+            name in ledger.own and ledger.own[name].get("hash") == content_hash([path])
+        )
+
+    name = next(filter(is_free, numbered(f"{out.stem}_{suffix}", ending)))
+    yield out.parent / name
+    ledger.record(name, hash=content_hash([out.parent / name]))
+    if name != (usual := f"{out.stem}_{suffix}{ending}"):
+        say(f"{usual} is not as adstage wrote it, so it is kept, and the new one is {name}.")
 
 
 def _recognise(folder: Path, tables: list[Table], label: str | None, id_pattern: str | None, given: bool) -> Download:
@@ -157,7 +180,8 @@ def build_cohort(
 
     dropped = scans[scans["dropped"] != ""].rename(columns={"dropped": "reason"}).fillna({"label": ""})
     kept: Any = scans[scans["dropped"] == ""].drop(columns=[*KEYS, "preference", "dropped"]).astype(object)
-    write_csv(target.with_stem(f"{target.stem}_dropped"), dropped[["subject", "image", "label", "reason"]])
+    with _beside(target, "dropped", ".csv") as path:
+        write_csv(path, dropped[["subject", "image", "label", "reason"]])
     if kept.empty:
         raise InputError(f"All {len(scans)} scans were dropped, most because: {dropped['reason'].mode()[0]}.")
     slabs = kept["image"].map(lambda path: "mni" if not is_picture(path) and _is_template_slab(path) else None)
@@ -175,5 +199,6 @@ def build_cohort(
         say(f"Dropped {number}: {reason}.")
     excluded = [(Scan("", row.subject, label=row.label), row.reason) for row in dropped.itertuples()]
     section = cohort_section(used, excluded, {"kept": used}, names)
-    write_page(target.with_name(f"{target.stem}_report.html"), "Cohort", f"Read as {download.name}.", [section])
+    with _beside(target, "report", ".html") as path:
+        write_page(path, "Cohort", f"Read as {download.name}.", [section])
     say(f"Cohort: {target}")

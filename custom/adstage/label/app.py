@@ -16,7 +16,7 @@ from adstage.model.store import open_model
 
 class AdstageApp(MONAILabelApp):
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
-        self.model = open_model(conf["run_dir"])
+        self.model = open_model(conf["run_dir"], conf.get("trust"))
         description = f"{self.model.name}. For research only; not a diagnosis."
         super().__init__(app_dir, studies, conf, "adstage", description, __version__, self.model.recipe.classes)
 

@@ -47,10 +47,10 @@ def _guarded(port: int) -> Any:
     return app
 
 
-def serve(*, studies: object, run_dir: object = None, port: int = 8000, space: str = "native") -> None:
+def serve(*, studies: object, run_dir: object = None, port: int = 8000, space: str = "native", trust: str = "") -> None:
     if find_spec("monailabel") is None:
         raise InputError("MONAI Label is not installed. Run `make label`; docs/monai-label.md has the pip commands.")
-    folder, model = as_path(studies).resolve(), open_model(run_dir)
+    folder, model = as_path(studies).resolve(), open_model(run_dir, trust)
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.")
     model.load()
@@ -62,7 +62,7 @@ def serve(*, studies: object, run_dir: object = None, port: int = 8000, space: s
 
     with listener, tempfile.TemporaryDirectory(prefix="adstage-label-") as uploads:
         tempfile.tempdir = uploads  # MONAI Label saves uploads there, and the app reads nowhere else outside studies
-        conf = {"run_dir": str(model.folder), "space": space, "uploads": uploads}
+        conf = {"run_dir": str(model.folder), "space": space, "uploads": uploads, "trust": trust}
         os.environ.setdefault("PYTHONPATH", "")  # MONAI Label's training process fails without it
         os.environ.update(
             MONAI_LABEL_APP_DIR=str(resource("bundle", "label_app")),

@@ -1,6 +1,7 @@
 """The studies folder as MONAI Label's datastore: nested scans, the cohort table, and labels that are stages."""
 
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from adstage.cohort.cohort import find_scans
 from adstage.cohort.scans import PICTURES, VOLUMES, Scan, find_images, is_picture, stem, unique_names
 from adstage.errors import InputError, ScanError, one_line
 from adstage.files import safe_name
+from adstage.ledger import Ledger
 from adstage.preprocess.cache import parts_of
 from adstage.preprocess.reading import read_picture, read_volume
 
@@ -102,7 +104,8 @@ class Studies(LocalDatastore):
         path = Path(image_filename)
         _plain_name("image id", image_id)
         self.refresh()
-        if image_id in self._datastore.objects:
+        taken = os.path.lexists(self.folder / self._filename(image_id, self._to_id(path.name)[1]))
+        if taken or image_id in self._datastore.objects:
             raise InputError(f"There is already an image {image_id!r}, and scans are never overwritten.")
         check_inside(path, self.uploads)
         try:
@@ -127,6 +130,14 @@ class Studies(LocalDatastore):
         named = {segment.get("idx"): segment.get("name") for segment in info.get("label_info", [])}
         return (named or dict(enumerate(self.classes, 1))).get(painted[0], painted[0])
 
+    def _reserve_label(self, image_id: str, tag: str, ending: str) -> None:
+        """Only a label that was submitted to the server, which a stored stage also shows, is replaced or deleted."""
+        ledger, name = Ledger(self.folder, "label"), f"labels/{tag}/{image_id}{ending}"
+        info = self.get_label_info(image_id, tag)
+        if ledger.is_foreign(name) and not ("stage" in info and info.get("name") == image_id + ending):
+            raise InputError(f"{name} was not submitted to this server, so it is kept. Move it out of the way first.")
+        ledger.record(name)
+
     def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
         """A final label must give one stage: by name, or as the only segment that is not empty."""
         self.path_of(image_id)
@@ -136,4 +147,10 @@ class Studies(LocalDatastore):
             if not (stage := {name.lower(): name for name in self.classes}.get(str(stated).lower())):
                 raise InputError(f"The label is {stated!r}, but the stages are {', '.join(self.classes)}.")
             label_info = label_info | {"stage": stage}
+        self._reserve_label(image_id, label_tag, self._to_id(Path(label_filename).name)[1])
         return super().save_label(image_id, label_filename, label_tag, label_info)
+
+    def remove_label(self, label_id: str, label_tag: str) -> None:
+        if stored := self._datastore.label(label_id, label_tag):
+            self._reserve_label(label_id, label_tag, stored.ext)
+        super().remove_label(label_id, label_tag)

@@ -22,7 +22,7 @@ from adstage.cohort.scans import Scan
 from adstage.errors import InputError
 from adstage.files import read_json, write_csv
 from adstage.label.studies import Studies
-from adstage.model.inputs import Prepared
+from adstage.model.prepared import Prepared
 from adstage.model.store import Model
 from adstage.report.scan import write_nifti
 from adstage.workflow.runner import configured, run
@@ -34,6 +34,7 @@ _ONE_AT_A_TIME = threading.Lock()
 def assess(model: Model, scans: Sequence[Scan], maps_into: str | None = None) -> tuple[list[Prepared], np.ndarray]:
     """Every scan's status, and the probabilities of those that are ok. Grad-CAM is computed only if it has a folder."""
     options = {"run_dir": model.folder, "cohort": Cohort(list(scans)), "out": maps_into, "reports::pages": False}
+    options["trust"] = model.target  # it was checked when the server started
     with _ONE_AT_A_TIME, configured("inference", options | {"explain": None if maps_into else 0}) as workflow:
         get = workflow.parser.get_parsed_content
         get("evaluator").run()
@@ -74,7 +75,9 @@ class StageMap(Stage):
     def __call__(self, request: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
         with tempfile.TemporaryDirectory() as scratch:
             result = self.result(request, scratch)
-            heat = nib.Nifti1Image.from_filename(next(Path(scratch).glob("gradcam/*.nii.gz")))
+            if (file := next(Path(scratch).glob("gradcam/*.nii.gz"), None)) is None:
+                raise InputError(f"The scan has {result['warnings'][-1]}.")
+            heat = nib.Nifti1Image.from_filename(file)
             values = np.array(heat.dataobj)
         region = (values > REGION_THRESHOLD * values.max()).astype(np.uint8) * (result["prediction"][0]["idx"] + 1)
         ending = ".nrrd" if str(request.get("result_extension", "")).endswith(".nrrd") else ".nii.gz"
@@ -133,8 +136,14 @@ class FineTune(TrainTask):
             rows.append(scan.cells | own)
         if not rows:
             raise InputError("No scan has a label yet. Submit some, or add a cohort.csv to the studies folder.")
-        table = next(path for n in count(1) if not (path := self.candidates / f"{n:03d}.csv").exists())
+        number = next(f"{n:03d}" for n in count(1) if not any(self.candidates.glob(f"{n:03d}*")))
+        table = self.candidates / f"{number}.csv"
         write_csv(table, pd.DataFrame(rows))
-        options = {"epochs": given["max_epochs"], "learning_rate": given["learning_rate"], "visits": "all"}
+        options = {
+            "epochs": given["max_epochs"],
+            "learning_rate": given["learning_rate"],
+            "visits": "all",
+            "trust": self.model.target,
+        }
         run("train", data=table, init_from=self.model.folder, out=table.with_suffix(""), **options)
         return self.stats()

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from adstage.features.augment import Augment
 from adstage.machine import rank, world_size
-from adstage.model.inputs import Prepared
+from adstage.model.prepared import Prepared
 from adstage.model.recipe import Recipe
 from adstage.model.targets import graded
 

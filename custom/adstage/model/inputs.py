@@ -2,45 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from monai.transforms.transform import Transform
 
 from adstage.cohort.scans import Scan
-from adstage.errors import ScanError, one_line
+from adstage.errors import ScanError, one_line, one_scan
 from adstage.features.connectivity import connectivity
-from adstage.features.views import picture_views, volume_views
+from adstage.features.views import T1W, admitted, picture_views, volume_views
 from adstage.machine import parallel_map
+from adstage.model.prepared import Prepared
 from adstage.model.recipe import Recipe
+from adstage.model.vetting import vetted
 from adstage.preprocess.bold import BoldSettings
 from adstage.preprocess.cache import Cache, Computed, Entry, content_hash, stamp
-from adstage.preprocess.t1 import Aligned, aligned_t1
-
-
-@dataclass
-class Prepared:
-    """A scan ready for the network, or with the ``status`` that says why not."""
-
-    scan: Scan
-    status: str = "ok"
-    warnings: list[str] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
-    image: Entry | None = None
-    functional: Entry | None = None
-    numeric: list[float] = field(default_factory=list)
-
-    @property
-    def views(self) -> int:
-        return self.image.facts["views"] if self.image else 1
-
-    @property
-    def content(self) -> str:
-        """A hash that is equal for copies of one scan."""
-        source = self.image or self.functional
-        return source.facts["content"] if source else self.scan.name
+from adstage.preprocess.t1 import Aligned, aligned_image, aligned_t1
 
 
 @dataclass(frozen=True)
@@ -53,6 +33,8 @@ class PrepareScan(Transform):
     device: torch.device | str = "cpu"
 
     def aligned(self, scan: Scan) -> Aligned:
+        if self.recipe.image_kind != T1W:
+            return aligned_image(scan.images[0], space=scan.space)
         steps = self.recipe.t1_steps
         return aligned_t1(scan.images[0], space=scan.space, steps=steps, cache=self.cache, device=self.device)
 
@@ -71,11 +53,13 @@ class PrepareScan(Transform):
             if scan.is_picture:
                 arrays = picture_views(scan.images, recipe.layout)
             else:
-                aligned = self.aligned(scan)
+                aligned = admitted(self.aligned(scan), recipe.layout, recipe.image_kind)
                 arrays, facts = volume_views(aligned, recipe.layout, t1=t1, texture=texture), aligned.facts
+            if not np.isfinite(arrays["sketch"]).all():
+                raise ScanError("its intensities could not be normalised")
             return arrays, facts | {"views": len(arrays["views"]), "content": content_hash(scan.images)}
 
-        key = (stamp(scan.images), scan.space, recipe.t1_steps, vars(recipe.layout), t1, texture)
+        key = (stamp(scan.images), scan.space, recipe.image_kind, recipe.t1_steps, vars(recipe.layout), t1, texture)
         return self.cache.get(("views", key), compute)
 
     def _fill(self, item: Prepared) -> None:
@@ -87,14 +71,12 @@ class PrepareScan(Transform):
             item.missing.append("a T1w")
             item.warnings.append("no T1w")
         if "fc" in recipe.inputs:
+            settings = BoldSettings(**recipe.bold)
             try:
-                item.functional = connectivity(
-                    scan,
-                    settings=BoldSettings(**recipe.bold),
-                    steps=recipe.t1_steps,
-                    atlas=self.atlas,
-                    cache=self.cache,
-                )
+                with one_scan():
+                    item.functional = connectivity(
+                        scan, settings=settings, steps=recipe.t1_steps, atlas=self.atlas, cache=self.cache
+                    )
                 item.warnings += item.functional.facts["warnings"]
             except ScanError as error:
                 item.missing.append("functional data")
@@ -105,16 +87,15 @@ class PrepareScan(Transform):
             if name not in scan.numbers:
                 item.missing.append(name)
                 item.warnings.append(f"no {name}")
-        if item.image is None and all(map(math.isnan, item.numeric)):
-            raise ScanError("; ".join(item.warnings))
 
     def __call__(self, data: Scan) -> Prepared:
         item = Prepared(data)
         try:
-            self._fill(item)
+            with one_scan():
+                self._fill(item)
+                return vetted(item, self.recipe)
         except ScanError as error:
             return Prepared(data, one_line(error))
-        return item
 
 
 def prepare(scans: Sequence[Scan], transform: PrepareScan, scheduler: str | None = None) -> list[Prepared]:

@@ -1,6 +1,8 @@
 """The record of whom a run saw: enough to recognise them again and to refit the baselines. It is never exported."""
 
 import io
+import math
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +11,11 @@ import numpy as np
 import pandas as pd
 from scipy.ndimage import gaussian_filter
 
-from adstage.cohort.audit import same_files, same_people
+from adstage.cohort.audit import MAX_STRANGERS_LEAD, MIN_PEOPLE, likeness_of_namesakes, same_files, same_people
+from adstage.errors import InputError
 from adstage.files import write_bytes
-from adstage.model.inputs import Prepared
+from adstage.ledger import Ledger
+from adstage.model.prepared import Prepared
 
 FILE = "people.npz"
 
@@ -45,13 +49,16 @@ class People:
     def load(cls, folder: Path | None) -> "People | None":
         if folder is None or not (folder / FILE).is_file():
             return None
-        with np.load(folder / FILE) as arrays:
-            return cls(**arrays)
+        try:
+            with np.load(folder / FILE) as arrays:
+                return cls(**arrays)
+        except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(f"{folder / FILE} is damaged. Without it the model still predicts.") from error
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Ledger) -> None:
         stream = io.BytesIO()
         np.savez(stream, **vars(self))
-        write_bytes(folder / FILE, stream.getvalue())
+        write_bytes(folder.file(FILE), stream.getvalue())
 
     def __add__(self, other: "People") -> "People":
         sketches = [people.sketches for people in (self, other) if len(people.sketches)] or [self.sketches]
@@ -75,19 +82,42 @@ class People:
         counts = np.bincount(self.sketch_of, minlength=len(sums)).astype(np.float32)[:, None]
         return sums / np.where(counts > 0, counts, np.nan)
 
+    def _prints(self) -> np.ndarray:
+        detail = self.sketches.astype(np.float32)
+        detail -= gaussian_filter(detail, 1.5, axes=range(1, detail.ndim))
+        return detail.reshape(len(detail), -1)
+
     def twins(self, names: Sequence[str] | None = None) -> set[tuple[str, str]]:
         """Pairs of names, by default the subjects, under which one file or one head appears."""
         owners = self.subject if names is None else np.array(names)
         pairs = same_files(self.content.tolist(), owners.tolist())
         if len(self.sketches):
-            detail = self.sketches.astype(np.float32)
-            detail -= gaussian_filter(detail, 1.5, axes=range(1, detail.ndim))
-            pairs |= same_people(detail.reshape(len(detail), -1), owners[self.sketch_of].tolist())
+            pairs |= same_people(self._prints(), owners[self.sketch_of].tolist())
         return pairs
 
+    def _strangers(self, names: Sequence[str], namesakes: set[str]) -> set[str]:
+        """The shared ids whose images show two people. ``names`` are ids after a 0 for the old and a 1 for the new."""
+        owners = np.array(names)[self.sketch_of].tolist()
+        imaged = set(owners)
+        compared = sorted(name for name in namesakes if {f"0{name}", f"1{name}"} <= imaged)
+        if len(imaged) < MIN_PEOPLE or not compared:
+            return set()
+        leads = likeness_of_namesakes(self._prints(), owners, [(f"1{name}", f"0{name}") for name in compared])
+        return {name for name, lead in zip(compared, leads, strict=True) if lead < MAX_STRANGERS_LEAD}
+
+    def _age_and_sex(self) -> set[tuple[str, float, float]]:
+        rows = zip(np.char.lower(self.subject).tolist(), self.numbers[:, :2].tolist(), strict=True)
+        return {(name, age, sex) for name, (age, sex) in rows if math.isfinite(age + sex)}
+
     def recognises(self, others: "People") -> np.ndarray:
-        """For each of the others' scans, whether its person is one of these, by name, file or likeness."""
-        names = [f"0{name}" for name in self.subject] + [f"1{name}" for name in others.subject]
-        again = {new[1:] for old, new in (self + others).twins(names) if old[0] != new[0]}
-        again |= set(others.subject[np.isin(np.char.lower(others.subject), np.char.lower(self.subject))])
-        return np.isin(others.subject, list(again))
+        """For each of the others' scans, whether its person is one of these: by file, by likeness, or by an id.
+
+        Ids such as sub-001 recur between cohorts, so an id does not count where the images show another person.
+        """
+        old, new = (np.char.lower(people.subject) for people in (self, others))
+        both, names = self + others, [f"0{name}" for name in old] + [f"1{name}" for name in new]
+        again = {second[1:] for first, second in both.twins(names) if first[0] != second[0]}
+        namesakes = set(old) & set(new)
+        if self.sketches.ndim == 3:  # pictures of one person differ too, where they are of other slices
+            again |= {name for name, *_ in self._age_and_sex() & others._age_and_sex()}
+        return np.isin(new, list(again | (namesakes - both._strangers(names, namesakes - again))))

@@ -5,7 +5,8 @@ from typing import Any
 
 from adstage.features.connectivity import GLOBAL_MEASURES, NODAL_MEASURES
 from adstage.features.layout import Layout
-from adstage.features.views import TEXTURES
+from adstage.features.views import T1W, TEXTURES
+from adstage.model.known import Known
 
 INPUTS = ("t1", "texture", "fc", "scores")
 
@@ -26,6 +27,8 @@ class Recipe:
     min_side: int = 0
     split: str = "person"
     simulated: bool = False
+    image_kind: str = T1W
+    known: Known = field(default_factory=Known)  # learned once the people are split
 
     @property
     def channel_names(self) -> list[str]:
@@ -50,4 +53,5 @@ class Recipe:
     def __str__(self) -> str:
         inputs = ", ".join(f"scores ({', '.join(self.scores)})" if name == "scores" else name for name in self.inputs)
         kind = {"partial": "partial volume", "whole": "whole brain"}.get(self.kind, self.kind)
+        kind += f" of {self.image_kind} images" * (self.image_kind != T1W)
         return f"{kind}: {self.layout}; inputs {inputs}; classes {', '.join(self.classes)}"

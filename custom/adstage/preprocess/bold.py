@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.interpolate import CubicSpline
 
 from adstage.cohort.scans import read_sidecars
 from adstage.cohort.tables import read_table
@@ -14,7 +15,7 @@ from adstage.errors import ScanError
 from adstage.preprocess import motion
 from adstage.preprocess.atlas import REGIONS, load_atlas
 from adstage.preprocess.geometry import Volume, quantiles
-from adstage.preprocess.reading import Loaded, read_volume
+from adstage.preprocess.reading import Loaded, read_volume, zero_non_finite
 from adstage.preprocess.registration import RIGID, align
 from adstage.preprocess.t1 import Aligned
 from adstage.preprocess.template import brain_depth, template
@@ -78,27 +79,38 @@ def read_confounds(path: Path, volumes: int) -> np.ndarray:
     return confounds
 
 
-def clean(series: np.ndarray, confounds: np.ndarray, tr: float, settings: BoldSettings) -> Signals:
-    """Detrend, band-pass and regress the confounds with nilearn, leaving out volumes with too much motion."""
-    from nilearn import signal
-
-    displacement = motion.framewise_displacement(confounds[:, :6])
+def _still(displacement: np.ndarray, tr: float, settings: BoldSettings) -> np.ndarray:
+    """The numbers of the volumes that are kept. The others are censored."""
     still = np.flatnonzero(displacement <= settings.max_displacement)
     if (seconds := len(still) * tr) < settings.min_seconds or len(still) < 40:
         raise ScanError(f"only {seconds:.0f} s of the run is usable; {settings.min_seconds:.0f} s is needed")
-    seen = np.isfinite(series).all(0)
+    return still
+
+
+def clean(series: np.ndarray, confounds: np.ndarray, tr: float, settings: BoldSettings) -> Signals:
+    """Detrend, band-pass and regress the confounds with nilearn, leaving out volumes with too much motion.
+
+    The filter needs even steps, so censored volumes are first interpolated from the others. nilearn 0.14 means to do
+    the same, but misses some, whose spikes then spread to their neighbours.
+    """
+    from nilearn import signal
+
+    displacement = motion.framewise_displacement(confounds[:, :6])
+    still = _still(displacement, tr, settings)
+    seen, steps = np.isfinite(series[still]).all(0), np.arange(still[0], still[-1] + 1)
     cleaned = np.full((len(still), series.shape[1]), np.nan)
     cleaned[:, seen] = signal.clean(
-        series[:, seen],
-        confounds=confounds,
-        sample_mask=still,
+        CubicSpline(still, series[still][:, seen])(steps),
+        confounds=CubicSpline(still, confounds[still])(steps),
+        sample_mask=still - still[0],
         t_r=tr,
         high_pass=settings.high_pass,
         low_pass=settings.low_pass if settings.low_pass < 0.5 / tr else None,
         standardize="zscore_sample",
         extrapolate=False,
     )
-    return Signals(cleaned, displacement, {"usable_seconds": seconds, "mean_displacement": float(displacement.mean())})
+    quality = {"usable_seconds": len(still) * tr, "mean_displacement": float(displacement.mean())}
+    return Signals(cleaned, displacement, quality)
 
 
 def _to_t1(mean: Volume, t1: Aligned) -> tuple[np.ndarray, float]:
@@ -152,7 +164,7 @@ def region_means(run: Volume, atlas: Path) -> tuple[np.ndarray, np.ndarray]:
     return series, coverage
 
 
-def _correct_timing(run: Volume, loaded: Loaded, tr: float) -> None:
+def _correct_timing(run: Volume, loaded: Loaded, tr: float, steps: np.ndarray) -> None:
     times, direction = (
         np.array(loaded.timing.get("SliceTiming", []), float),
         loaded.timing.get("SliceEncodingDirection"),
@@ -161,7 +173,24 @@ def _correct_timing(run: Volume, loaded: Loaded, tr: float) -> None:
     if len(times) != run.grid.shape[axis] or not 0 <= times.min() <= times.max() <= tr:
         loaded.warnings.append("slice timing is unknown, so it was not corrected")
     else:
-        motion.correct_slice_timing(run, times[::-1] if direction in ("i-", "j-", "k-") else times, axis=axis, tr=tr)
+        times = times[::-1] if direction in ("i-", "j-", "k-") else times
+        motion.correct_slice_timing(run, times, axis=axis, tr=tr, steps=steps)
+
+
+def _head_motion(run: Volume) -> tuple[np.ndarray, np.ndarray]:
+    """Each volume's transform, and its six parameters about the middle of the head."""
+    index = motion.stillest(run)
+    reference, transforms = run.data[index].nan_to_num(0, 0, 0), motion.estimate_motion(run, index)
+    centre = run.grid.points(reference > 0.3 * quantiles(reference, 0.98)[0]).mean(0).numpy()
+    return transforms, motion.motion_parameters(transforms, centre)
+
+
+def _only(run: Volume, kept: np.ndarray, loaded: Loaded) -> Volume:
+    """The run with just these volumes, in its own memory."""
+    for new, old in enumerate(kept):
+        run.data[new] = run.data[old]
+    loaded.warnings += zero_non_finite(run.data[: len(kept)].numpy())
+    return run.holding(run.data[: len(kept)])
 
 
 def bold_signals(
@@ -182,19 +211,24 @@ def bold_signals(
         if confounds is None:
             raise ScanError("an fMRIPrep run needs its table in the confounds column")
         nuisance = read_confounds(confounds, volumes)[settings.dropped :]
+        still = _still(motion.framewise_displacement(nuisance[:, :6]), tr, settings)
+        run = _only(run, still, loaded)
     elif t1 is None:
         raise ScanError("a raw run is registered through the person's T1w, and there is none")
     else:
-        _correct_timing(run, loaded, tr)
-        transforms = motion.estimate_motion(run)
-        run = motion.realign(run, transforms)
+        transforms, parameters = _head_motion(run)
+        still = _still(motion.framewise_displacement(parameters), tr, settings)
+        run = _only(run, still, loaded)
+        _correct_timing(run, loaded, tr, still)
+        run = motion.realign(run, transforms[still])
         to_bold, quality["t1_fit"] = _to_t1(run.holding(run.data.mean(0)), t1)
         if quality["t1_fit"] < MIN_FIT:
             raise ScanError(f"the run does not fit the T1w (correlation {quality['t1_fit']:.2f})")
         run = run.moved(np.linalg.inv(to_bold))
-        parameters = motion.motion_parameters(transforms, (to_bold @ [0, -18, 10, 1])[:3])
-        nuisance = np.hstack([parameters, _tissue_means(run, t1)])
-    series, coverage = region_means(run, atlas)
+        nuisance = np.hstack([parameters, np.full((len(parameters), 2), np.nan)])
+        nuisance[still, 6:] = _tissue_means(run, t1)
+    series = np.full((len(nuisance), len(REGIONS)), np.nan)
+    series[still], coverage = region_means(run, atlas)
     signals = clean(series, nuisance, tr, settings)
     signals.quality |= quality | {"least_region_coverage": float(coverage.min())}
     signals.warnings += loaded.warnings

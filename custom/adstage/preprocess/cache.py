@@ -1,20 +1,25 @@
 """A cache of arrays, keyed on the input files and the recipe, safe under concurrent runs and kills."""
 
 import hashlib
+import io
 import json
+import os
 import re
-import shutil
 import tempfile
+import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from adstage import __version__
+from adstage.errors import InputError, one_line
 from adstage.files import as_path, digest, home, read_json
 
+COMPUTING_CODE = ("preprocess/*.py", "features/*.py", "model/inputs.py", "cohort/tables.py")
 Computed = tuple[dict[str, np.ndarray], dict[str, Any]]
 
 
@@ -59,30 +64,62 @@ class Entry:
         return np.load(self.folder / f"{name}.npy", mmap_mode="r")
 
 
+@cache
+def _code_hash() -> str:
+    """Changes with the code that computes entries, so that no result outlives a fix."""
+    package = Path(__file__).parents[1]
+    sources = [path for pattern in COMPUTING_CODE for path in sorted(package.glob(pattern))]
+    return content_hash(sources)
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    return {path.name: zlib.crc32(path.read_bytes()) for path in sorted(folder.iterdir()) if path.suffix == ".npy"}
+
+
+def _whole_entry(folder: Path) -> Entry | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = read_json(folder / "facts.json")
+        if stored["checksum"] == digest(_checksums(folder), stored["facts"]):
+            return Entry(folder, stored["facts"])
+    return None
+
+
 class Cache:
-    """Entries are folders that appear by one rename, so a reader sees a whole entry or none."""
+    """Entries are folders that appear by one rename. One that is not whole when it is read is computed again."""
 
     def __init__(self, folder: object = None) -> None:
         self.folder = as_path(folder) if folder else home() / "cache"
 
     def get(self, key: Any, compute: Callable[[], Computed]) -> Entry:
-        name = digest(__version__, key)
+        name = digest(_code_hash(), key)
         folder = self.folder / name[:2] / name
-        if not folder.exists():
-            self._store(folder, *compute())
-        return Entry(folder, read_json(folder / "facts.json"))
+        if entry := _whole_entry(folder):
+            return entry
+        arrays, facts = compute()
+        try:
+            return self._store(folder, arrays, json.loads(json.dumps(facts)))
+        except OSError as error:
+            raise InputError(
+                f"The cache {self.folder} cannot be written: {error.strerror or one_line(error)}. "
+                "Make room there, or choose another with --cache_dir."
+            ) from error
 
     @staticmethod
-    def _store(folder: Path, arrays: dict[str, np.ndarray], facts: dict[str, Any]) -> None:
+    def _store(folder: Path, arrays: dict[str, np.ndarray], facts: dict[str, Any]) -> Entry:
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
-        try:
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+            (partial := Path(scratch, "new")).mkdir(mode=0o700)
             for name, array in arrays.items():
-                np.save(partial / f"{name}.npy", np.ascontiguousarray(array))
-            (partial / "facts.json").write_text(json.dumps(facts))
-            partial.rename(folder)
-        except OSError:
-            if not folder.exists():  # otherwise another job finished the same entry first
-                raise
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+                np.save(stream := io.BytesIO(), np.ascontiguousarray(array))
+                (partial / f"{name}.npy").write_bytes(stream.getbuffer())  # numpy's own write hides why it failed
+            (partial / "facts.json").write_text(
+                json.dumps({"facts": facts, "checksum": digest(_checksums(partial), facts)})
+            )
+            try:
+                if os.path.lexists(folder) and not _whole_entry(folder):
+                    folder.rename(Path(scratch, "damaged"))
+                partial.rename(folder)
+            except OSError:
+                if not _whole_entry(folder):  # otherwise another job finished the same entry first
+                    raise
+        return Entry(folder, facts)

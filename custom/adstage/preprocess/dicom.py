@@ -61,10 +61,12 @@ def converted(folder: Path, *, functional: bool = False) -> Iterator[tuple[Serie
         found, messages = _convert(folder, Path(scratch))
         if not found:
             raise ScanError("the folder holds no complete DICOM series")
+        if not (magnetic := [s for s in found if s.header.get("Modality", "MR") == "MR"]):
+            raise ScanError(f"its DICOM modality is {found[0].header['Modality']}, not MR")
         if functional:
-            usable = sorted((s for s in found if len(s.shape) == 4), key=lambda s: s.shape[3])
+            usable = sorted((s for s in magnetic if len(s.shape) == 4), key=lambda s: s.shape[3])
         else:
-            volumes = (s for s in found if len(s.shape) == 3 and s.shape[2] > 10 and not NOT_T1_NAME.search(s.words))
+            volumes = (s for s in magnetic if len(s.shape) == 3 and s.shape[2] > 10 and not NOT_T1_NAME.search(s.words))
             usable = sorted(volumes, key=Series.t1_likeness)
         kind = "4D run" if functional else "T1w volume"
         if not usable:

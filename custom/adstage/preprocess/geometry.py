@@ -74,6 +74,10 @@ class Grid:
         x, y, z = (torch.arange(side, device=device)[:, None] * matrix[:, axis] for axis, side in enumerate(of.shape))
         return (x[:, None] + y + matrix[:, 3])[:, :, None] + z
 
+    def contains(self, points: np.ndarray) -> np.ndarray:
+        """Which of some points (N, 3) in millimetres lie inside this grid's field of view."""
+        return (np.abs(points @ self.to_unit()[:, :3].T + self.to_unit()[:, 3]) <= 1).all(1)
+
     def covers(self, other: "Grid", device: torch.device) -> Tensor:
         """Which voxels of ``other`` lie inside this grid's field of view."""
         return (self.coordinates(other, device).abs() <= 1.001).all(-1)

@@ -1,7 +1,6 @@
-"""Quality control of a T1w head, in place of a visual check. No limit depends on how much brain is left."""
+"""Quality control of a raw head and its alignment. No limit depends on how much brain is left."""
 
 import numpy as np
-from torch import Tensor
 
 from adstage.errors import ScanError
 from adstage.preprocess.geometry import Grid, Volume, correlation
@@ -13,8 +12,7 @@ MIN_FIELD_MM = 90
 MIN_COVERAGE, FULL_COVERAGE = 0.85, 0.97
 MIN_SNR, LOW_SNR = 4.0, 8.0
 MIN_OVERLAP = 0.85
-MIN_CONTRAST = 1.05
-MIN_FIT = 0.2
+MIN_SIZE, MAX_SIZE = 0.35, 1.4  # of the template, whose brain of 1.9 litres is larger than most
 
 
 def check_field_of_view(grid: Grid) -> None:
@@ -40,16 +38,13 @@ def measure(brain: Volume, field: Grid, transform: np.ndarray, snr: float) -> di
     values = ours.data.cpu()
     seen = field.covers(ours.grid.moved(transform), values.device)
     expected, found = (theirs.data > 0) & seen, (values > 0) & seen
-    white, grey = (found & (template(kind).data[coarse] > 0.8) for kind in ("wm", "gm"))
     return {
         "voxel_mm": float(field.spacing.max()),
         "coverage": float(expected.sum() / (theirs.data > 0).sum()),
         "snr": snr,
         "overlap": float(2 * (expected & found).sum() / (expected.sum() + found.sum())),
-        "fit": correlation(values[expected], theirs.data[expected]),
-        # An upper quantile, because ventricles grow into the template's white matter.
-        "contrast": float(values[white].quantile(0.6) / values[grey].quantile(0.6)) if white.any() else 0.0,
         "rotation_degrees": float(np.degrees(rotation_of(transform).magnitude())),
+        "size": float(abs(np.linalg.det(transform[:3, :3]))),
         "stretch": float(np.linalg.cond(transform[:3, :3])),
     }
 
@@ -62,11 +57,15 @@ def judge(figures: dict[str, float]) -> list[str]:
     if f["snr"] < MIN_SNR:
         raise ScanError(f"there is too much noise (signal to noise {f['snr']:.1f}, at least {MIN_SNR:.0f} needed)")
     if f["overlap"] < MIN_OVERLAP or f["stretch"] > 1.45:
-        raise ScanError(f"it does not fit the template (overlap {f['overlap']:.2f}): part of the head may be missing")
-    if f["contrast"] < MIN_CONTRAST:
-        raise ScanError("white matter is not brighter than grey matter: this is not a T1w head")
-    if f["fit"] < MIN_FIT:
-        raise ScanError(f"it does not fit the template (correlation {f['fit']:.2f})")
+        raise ScanError(
+            f"it does not fit the template (overlap {f['overlap']:.2f}): "
+            "this is not a T1w, or part of the head is missing"
+        )
+    if not MIN_SIZE < f["size"] < MAX_SIZE:
+        raise ScanError(
+            f"its brain has {f['size']:.0%} of the template's volume: "
+            "this is not an adult human, or the header's voxel size is wrong"
+        )
     doubts = {
         f"thick slices ({f['voxel_mm']:.1f} mm)": f["voxel_mm"] > THICK_MM,
         f"the scan covers {f['coverage']:.0%} of the brain": f["coverage"] < FULL_COVERAGE,
@@ -83,9 +82,9 @@ def check_assessable(figures: dict[str, float]) -> None:
         raise ScanError(f"its slices are {figures['voxel_mm']:.1f} mm thick; at most {TOO_THICK_MM} mm can be assessed")
 
 
-def check_region(brain: Volume, seen: Tensor) -> None:
-    """Refuse a scan that lacks part of the brain that a model reads. Both lie on the model's grid."""
-    wanted = (brain_depth().on(brain.grid).data > 0.9).to(seen.device)
-    inside, filled = float(seen[wanted].float().mean()), float((brain.data[wanted] != 0).float().mean())
-    if not (inside >= 0.95 and filled >= 0.7):
-        raise ScanError(f"the scan covers only {np.nan_to_num(min(inside, filled)):.0%} of the model's brain region")
+def check_coverage(region: Grid, field: Grid) -> None:
+    """Refuse a scan whose field of view lacks part of the brain that a model reads."""
+    sparse = region.cropped(tuple(slice(None, None, max(int(2 / side), 1)) for side in region.spacing))
+    wanted = brain_depth().on(sparse).data > 0.9
+    if not (inside := float(field.covers(sparse, wanted.device)[wanted].float().mean())) >= 0.95:
+        raise ScanError(f"the scan covers only {np.nan_to_num(inside):.0%} of the model's brain region")

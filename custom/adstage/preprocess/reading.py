@@ -2,7 +2,6 @@
 
 import math
 import warnings
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,15 +11,13 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 import torch
-from nibabel.filebasedimages import ImageFileError
-from nibabel.spatialimages import HeaderDataError
 from PIL import Image, ImageOps
 
 from adstage.errors import ScanError
 from adstage.preprocess import dicom
 from adstage.preprocess.geometry import Grid, Volume
 
-MAX_VOXELS = 640**3
+MAX_VOXELS = 512**3
 MAX_RUN_VOXELS = 1_200_000_000
 MAX_PIXELS = 8192**2
 ITK_READERS = {".nrrd": "NrrdImageIO", ".nhdr": "NrrdImageIO", ".mha": "MetaImageIO", ".mhd": "MetaImageIO"}
@@ -46,11 +43,13 @@ class Loaded:
 def _unreadable() -> Iterator[None]:
     try:
         yield
-    except ScanError:
+    except (ScanError, MemoryError, Image.DecompressionBombError):
         raise
-    except (OSError, EOFError, ValueError, RuntimeError, KeyError, zlib.error, ImageFileError, HeaderDataError) as e:
-        cause = "may not be read" if isinstance(e, PermissionError) else "is truncated, damaged or not an image"
-        raise ScanError(f"the file {cause}") from e
+    except ImportError as error:  # nibabel knows formats such as MINC2, for which it needs other packages
+        raise ScanError("its format is not supported: convert it to NIfTI") from error
+    except Exception as error:  # the readers raise many kinds for a damaged file
+        cause = "may not be read" if isinstance(error, PermissionError) else "is truncated, damaged or not an image"
+        raise ScanError(f"the file {cause}") from error
 
 
 def _checked_shape(shape: tuple[int, ...], functional: bool) -> tuple[int, ...]:
@@ -110,6 +109,14 @@ def _read_itk(path: Path, functional: bool) -> Loaded:
     return Loaded(itk.array_from_image(image.GetOutput()).T, affine)
 
 
+def zero_non_finite(volumes: np.ndarray) -> list[str]:
+    """Set to 0 each voxel that is not finite in one of a stack of volumes, and return a warning if there is any."""
+    if (finite := np.isfinite(volumes)).all():
+        return []
+    volumes[:, lost := ~finite.all(0)] = 0
+    return [f"{int(lost.sum()):,} voxels that were not finite count as background"]
+
+
 def read_volume(path: Path, *, functional: bool = False) -> Loaded:
     """Read NIfTI, Analyze, MGZ, NRRD, MetaImage or a DICOM folder. Where both are set, the sform wins."""
     if not path.exists():
@@ -123,10 +130,8 @@ def read_volume(path: Path, *, functional: bool = False) -> Loaded:
         loaded = (_read_itk if path.suffix.lower() in ITK_READERS else _read_nibabel)(path, functional)
     if not np.isfinite(loaded.affine).all() or abs(np.linalg.det(loaded.affine)) < 1e-6:
         raise ScanError("its header has no usable voxel size or orientation")
-    if not (finite := np.isfinite(loaded.voxels)).all():
-        finite = finite.all(-1) if functional else finite
-        loaded.voxels[~finite] = 0
-        loaded.warnings.append(f"{int((~finite).sum()):,} voxels that were not finite count as background")
+    if not functional:  # in a run, only the volumes that are kept decide
+        loaded.warnings += zero_non_finite(loaded.voxels[None])
     if loaded.voxels.min() == loaded.voxels.max():
         raise ScanError("the volume is empty: every voxel has the same value")
     return loaded

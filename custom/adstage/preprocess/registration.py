@@ -62,7 +62,7 @@ def align(
         source = source.expand(len(matrices), -1, -1, -1, -1)
         return F.grid_sample(source, where[:, None], padding_mode="border", align_corners=False)[:, :, 0]
 
-    fit = torch.zeros(len(transforms))
+    fit, settled = torch.zeros(len(transforms)), torch.zeros(len(transforms), dtype=torch.bool, device=device)
     for _ in range(iterations):
         sampled = sample(field, transforms[:, None])[:, :, 0]
         value = sampled[:, 0] - sampled[:, 0].mean(1, keepdim=True)
@@ -83,8 +83,11 @@ def align(
         tried = F.normalize(tried - tried.mean(2, keepdim=True), dim=2)
         before = (tried[:, 0] @ explained).norm(dim=1)
         fit, best = (tried @ explained).norm(dim=2).max(1)
-        transforms = trials[each, best]
-        if (fit - before).max() < 2e-6:
+        transforms = torch.where(settled[:, None, None], transforms, trials[each, best])
+        still = fit - before < 2e-6
+        if len(values) > 1:  # each volume of a stack stops by itself, so that none depends on another
+            still = settled = settled | still
+        if still.all():
             break
     return np.linalg.inv(to_unit) @ transforms.double().cpu().numpy() @ np.linalg.inv(centring), fit.cpu().numpy()
 

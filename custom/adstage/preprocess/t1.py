@@ -1,7 +1,7 @@
 """A T1w scan in template space, computed once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from adstage.errors import ScanError
+from adstage.preprocess import gate
+from adstage.preprocess.background import with_dark_background
 from adstage.preprocess.cache import Cache, Computed, stamp
 from adstage.preprocess.geometry import Grid, Volume, bounding_box
 from adstage.preprocess.reading import read_volume
@@ -26,15 +28,24 @@ class Aligned:
     def field(self) -> Grid:
         return field_of(self.facts)
 
+    def admitted(self, region: Grid | None = None) -> "Aligned":
+        """The same with the gate's figures and warnings. Raises ScanError if it does not pass."""
+        figures, warnings = gate.admit(self.brain, self.field, region)
+        found = {"quality": self.facts["quality"] | figures, "warnings": self.facts["warnings"] + warnings}
+        return replace(self, facts=self.facts | found)
+
 
 def field_of(facts: dict[str, Any]) -> Grid:
     """A scan's own voxels, placed in template millimetres."""
     return Grid(np.linalg.inv(facts["transform"]) @ np.array(facts["affine"]), tuple(facts["shape"]))
 
 
-def _run(path: Path, steps: Sequence[dict[str, Any]], device: torch.device | str) -> Aligned:
+def _run(path: Path, steps: Sequence[dict[str, Any]], device: torch.device | str, t1w: bool = True) -> Aligned:
     loaded = read_volume(path)
     head = loaded.volume
+    if t1w:
+        head = with_dark_background(head)
+        gate.check_intensities(head)
     data: dict[str, Any] = {"image": head.holding(head.data.to(device)), "field": head.grid}
     data |= {"transform": np.eye(4), "quality": {}, "warnings": loaded.warnings}
     with torch.no_grad():
@@ -43,6 +54,13 @@ def _run(path: Path, steps: Sequence[dict[str, Any]], device: torch.device | str
     facts = {"affine": head.affine.tolist(), "shape": list(head.grid.shape), "transform": data["transform"].tolist()}
     facts |= {"quality": data["quality"], "warnings": data["warnings"], "source": loaded.source}
     return Aligned(data["image"].holding(data["image"].data.cpu()), facts)
+
+
+def aligned_image(path: Path, *, space: str) -> Aligned:
+    """An image of another kind than T1w, which someone else must have aligned. Raises ScanError."""
+    if space != "mni":
+        raise ScanError("only a T1w can be aligned here; give this image in template space, and set space to mni")
+    return _run(path, (), "cpu", t1w=False)
 
 
 def aligned_t1(

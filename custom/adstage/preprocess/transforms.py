@@ -140,4 +140,6 @@ def describe_steps(steps: Sequence[Any]) -> list[dict[str, Any]]:
 
 
 def build_steps(described: Sequence[dict[str, Any]]) -> list[Transform]:
+    if foreign := [step["step"] for step in described if step["step"] not in STEPS]:
+        raise InputError(f"The model asks for the step {foreign[0]!r}, which is not one of {', '.join(STEPS)}.")
     return [STEPS[step["step"]](**{k: v for k, v in step.items() if k != "step"}) for step in described]

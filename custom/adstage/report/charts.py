@@ -39,7 +39,8 @@ def learning_curves(histories: Sequence[Sequence[Mapping[str, float]]], chosen: 
     with _chart(svg := io.BytesIO(), width=5) as axes:
         for number, history in enumerate(histories):
             for colour, (name, label) in enumerate({"train_loss": "training", "val_loss": "validation"}.items()):
-                values = [row["epoch"] for row in history], [row[name] for row in history]
+                rows = [row for row in history if np.isfinite(row.get(name, np.nan))]
+                values = [row["epoch"] for row in rows], [row[name] for row in rows]
                 axes.plot(*values, ".-", color=f"C{colour}", label=None if number else label, lw=1, ms=3)
         if chosen:
             axes.axvline(chosen, color="grey", ls=":", label="weights kept")

@@ -13,6 +13,7 @@ import pandas as pd
 from adstage import __version__
 from adstage.cohort.tables import key
 from adstage.files import write_bytes, write_csv, write_text
+from adstage.ledger import Ledger
 
 Rows = list[dict[str, Any]]
 
@@ -65,15 +66,17 @@ def write_page(
     write_text(path, _template().render(values, version=__version__))
 
 
-def write_for_paper(folder: Path, sections: Sequence[Section]) -> None:
+def write_for_paper(folder: Ledger, sections: Sequence[Section]) -> None:
     """Each table as tables/NAME.csv and each named figure as figures/NAME.svg."""
     for section in sections:
         for caption, rows in section.tables.items():
             if rows:
-                write_csv(folder / "tables" / f"{key(caption or section.title)}.csv", pd.DataFrame(rows).astype(str))
+                write_csv(
+                    folder.free_file(f"tables/{key(caption or section.title)}", ".csv"), pd.DataFrame(rows).astype(str)
+                )
         for picture in section.pictures:
             if picture.name:
-                write_bytes(folder / "figures" / f"{picture.name}.svg", picture.content)
+                write_bytes(folder.free_file(f"figures/{picture.name}", ".svg"), picture.content)
 
 
 def with_interval(figure: dict[str, Any], *, signed: bool = False) -> str:

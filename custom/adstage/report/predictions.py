@@ -1,14 +1,15 @@
 """predictions.csv, and the page that lists a batch of scans."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from adstage.files import write_csv
 from adstage.handlers.metrics import ScanScores
-from adstage.model.inputs import Prepared
+from adstage.ledger import Ledger
+from adstage.model.known import age_notes
+from adstage.model.prepared import Prepared
 from adstage.model.recipe import Recipe
 from adstage.notes import say
 from adstage.report.page import Section, write_page
@@ -32,12 +33,12 @@ def prediction_table(items: Sequence[Prepared], probabilities: np.ndarray, recip
 
 
 def write_predictions(
-    folder: Path, items: Sequence[Prepared], scores: ScanScores, reports: ScanReports, quiet: bool
+    folder: Ledger, items: Sequence[Prepared], scores: ScanScores, reports: ScanReports, quiet: bool
 ) -> None:
     """The table and report.html, which for a single scan is that scan's report."""
     model, probabilities = reports.model, scores.probabilities
     table = prediction_table(items, probabilities, model.recipe)
-    write_csv(folder / "predictions.csv", table)
+    write_csv(folder.file("predictions.csv"), table)
     rows = [
         {
             "Scan": reports.links.get(row["scan"], row["scan"]),
@@ -47,11 +48,12 @@ def write_predictions(
         }
         for row in table.to_dict("records")
     ]
-    title, lead, notes = "Predictions", f"{len(probabilities)} of {len(items)} scans assessed by {model.name}.", []
+    title, lead = "Predictions", f"{len(probabilities)} of {len(items)} scans assessed by {model.name}."
+    notes = age_notes([item.scan for item in items if item.status == "ok"], model.recipe.known)
     sections = [Section("Scans", accuracy_sentence(model), {"": rows}), reports.summary()]
     if len(items) == 1 and reports.latest:
         title, sections, notes = items[0].scan.name, reports.latest, items[0].warnings
         lead = f"Most likely {rows[0]['Result']}, with probability {probabilities.max():.2f}."
     if not quiet:
-        say(lead)
-    write_page(folder / "report.html", title, lead, sections, notes, simulated=model.recipe.simulated)
+        say("\n".join([lead, *notes]))
+    write_page(folder.file("report.html"), title, lead, sections, notes, simulated=model.recipe.simulated)

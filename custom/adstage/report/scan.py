@@ -12,7 +12,9 @@ from PIL import Image
 
 from adstage.files import replacing, safe_name, write_bytes
 from adstage.handlers.gradcam import Explanation
-from adstage.model.inputs import Prepared, PrepareScan
+from adstage.ledger import Ledger
+from adstage.model.inputs import PrepareScan
+from adstage.model.prepared import Prepared
 from adstage.model.store import Model
 from adstage.preprocess.atlas import HOW_TO_GET, REGIONS, region_shares
 from adstage.preprocess.geometry import Volume
@@ -27,6 +29,8 @@ QUALITY = {
     "snr": "Signal to noise",
     "overlap": "Overlap with the template",
     "fit": "Correlation with the template",
+    "contrast": "White to grey contrast",
+    "sharpness": "Sharpness",
     "usable_seconds": "Usable time (s)",
     "mean_displacement": "Mean displacement (mm)",
     "t1_fit": "Fit to the T1w",
@@ -68,7 +72,7 @@ def _largest(kind: str, names: list[str] | tuple[str, ...], shares: dict[str, np
 class ScanReports:
     """The Grad-CAM handler's writer: gradcam/SCAN and scan_reports/SCAN.html, and a summary over the group."""
 
-    def __init__(self, folder: Path, model: Model, prepare: PrepareScan, pages: bool = True) -> None:
+    def __init__(self, folder: Ledger, model: Model, prepare: PrepareScan, pages: bool = True) -> None:
         self.folder, self.model, self.prepare, self.pages = folder, model, prepare, pages
         self.links: dict[str, Link] = {}
         self.gallery: list[Picture] = []
@@ -89,7 +93,7 @@ class ScanReports:
             overlays.append(brains.overlaid(grey / grey.max(), np.asarray(resized)))
         sheet = brains.tiled(overlays, 8)
         sheet.save(stream := io.BytesIO(), "png", compress_level=1)
-        write_bytes(self.folder / "gradcam" / f"{name}.png", stream.getvalue())
+        write_bytes(self.folder.free_file(f"gradcam/{name}", ".png"), stream.getvalue())
         sheet.thumbnail((1400, 4000))
         caption = "Pictures are shown as given; they do not record left and right."
         strongest = overlays[int(maps.flatten(1).sum(1).argmax())].copy()
@@ -97,9 +101,10 @@ class ScanReports:
         return [Section("Grad-CAM", pictures=[brains.as_picture(sheet, caption)])], strongest
 
     def _volume(self, item: Prepared, heat: Volume, name: str) -> tuple[list[Section], Image.Image]:
+        assert item.image is not None
         aligned = self.prepare.aligned(item.scan)
         native = heat.on(aligned.field).data.numpy()
-        write_nifti(self.folder / "gradcam" / f"{name}.nii.gz", native, np.array(aligned.facts["affine"]))
+        write_nifti(self.folder.free_file(f"gradcam/{name}", ".nii.gz"), native, np.array(aligned.facts["affine"]))
         strongest = np.unravel_index(int(heat.data.argmax()), heat.grid.shape)
         brain, peak = aligned.brain, apply_affine(heat.affine, strongest).tolist()
         text = "Colour marks what raised the predicted class, from purple (little) to yellow (most). "
@@ -112,8 +117,8 @@ class ScanReports:
         ]
         fit = brains.three_planes(brain, brains.nearest_seen(aligned.field, (8, -24, 8)))
         source = aligned.facts["source"] and f"Read from {aligned.facts['source']}."
-        checked = "Given in template space, so only its coverage was checked." if item.scan.space == "mni" else source
-        quality = Section("Quality control", checked, {"": quality_rows(aligned.facts["quality"])})
+        checked = "Given in template space." if item.scan.space == "mni" else source
+        quality = Section("Quality control", checked, {"": quality_rows(item.image.facts["quality"])})
         quality.pictures.append(brains.as_picture(fit, "The aligned brain, with the template's outline in green."))
         return [Section("Grad-CAM", text, pictures=pictures), quality], brains.plane(
             brain, 1, peak, heat=heat, pixel=0.5
@@ -159,9 +164,9 @@ class ScanReports:
         tables = self._share_tables({kind: {"Share": values} for kind, values in reversed(shares.items())})
         sections.insert(2, Section("What carries the result", self._atlas_note(), tables))
         self.latest = sections + ([self._functional(item)] if item.functional else [])
-        page = self.folder / "scan_reports" / f"{name}.html"
+        page = self.folder.free_file(f"scan_reports/{name}", ".html")
         write_page(page, scan.name, lead, self.latest, item.warnings, simulated=recipe.simulated)
-        self.links[scan.name] = Link(scan.name, f"scan_reports/{name}.html")
+        self.links[scan.name] = Link(scan.name, f"scan_reports/{page.name}")
 
     def _atlas_note(self) -> str:
         return NO_ATLAS if self.model.recipe.layout.affine and not self.prepare.atlas else ""

@@ -13,14 +13,13 @@ from adstage.files import as_list, safe_name, write_json
 from adstage.handlers.statistics import Scored
 from adstage.handlers.tracking import Tracker
 from adstage.model.people import People
-from adstage.model.store import open_model
 from adstage.notes import say
 from adstage.report import charts
 from adstage.report.page import Section, with_interval, write_for_paper, write_page
 from adstage.report.results import BASELINES, figure_cells
 from adstage.study.baselines import baseline_scores
 from adstage.study.parts import Plan, scored, train_all
-from adstage.workflow.enrolment import split_people
+from adstage.workflow.enrolment import learn_sides, split_people
 from adstage.workflow.output import OutputFolder
 from adstage.workflow.runner import overlay_path
 
@@ -82,13 +81,14 @@ def ablate(*, out: object, compare: object = None, overlays: Sequence[object] = 
     plan = Plan.of(options, overlays)
     recipe, variants = plan.model.recipe, _variants(plan, compare)
     fractions = {name: options.get(name) for name in ("test_fraction", "val_fraction")}
-    sides = split_people(plan.enrolled, recipe, **fractions, seed=plan.seed, parent=None, notes=plan.notes)
+    split = split_people(plan.enrolled, recipe, **fractions, seed=plan.seed, parent=None, notes=plan.notes)
+    sides = learn_sides(split, recipe, None, plan.notes)
     tracker = Tracker(f"ablate {plan.model.name}", plan.parameters)
     with folder.claimed(plan.identity()), tracker.running():
         parts = {
             name: plan.part(
                 folder.path / "variants" / safe_name(name).replace(" ", "_"),
-                sides.scans,
+                split.scans,
                 tracker.run_id,
                 explain=2,
                 **changes,
@@ -103,7 +103,7 @@ def ablate(*, out: object, compare: object = None, overlays: Sequence[object] = 
         }
         rows, sections, full = [], [], results["full"]
         for name, result in results.items():
-            size = sum(weights.numel() for weights in open_model(parts[name].folder).build().parameters())
+            size = sum(weights.numel() for weights in parts[name].model().build().parameters())
             rows.append(_row(name, f"{size:,}", result, full))
             matrix = charts.confusion_matrix(
                 result.confusion_matrix().tolist(), recipe.classes, name=f"confusion_{parts[name].folder.name}"
@@ -124,11 +124,11 @@ def ablate(*, out: object, compare: object = None, overlays: Sequence[object] = 
             "baselines": {name: result.intervals() for name, result in baselines.items()},
             "simulated": recipe.simulated,
         }
-        write_json(folder.path / "metrics.json", {"variants": metrics, **others})
-        write_for_paper(folder.path, sections)
+        write_json(folder.file("metrics.json"), {"variants": metrics, **others})
+        write_for_paper(folder, sections)
         title, lead = f"{plan.model.name}: ablation", f"{len(parts)} variants on {len(set(full.subjects))} test people."
-        write_page(folder.path / "report.html", title, lead, sections, plan.notes.texts, simulated=recipe.simulated)
-        tracker.log_files(folder.path)
+        write_page(folder.file("report.html"), title, lead, sections, plan.notes.texts, simulated=recipe.simulated)
+        tracker.log_files(folder)
     for row in rows:
         say(f"{row['Variant']:32} AUC {row['AUC']}")
     say(f"Report: {folder.path / 'report.html'}")

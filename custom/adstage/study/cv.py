@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,9 @@ from adstage.files import write_csv
 from adstage.handlers.statistics import Scored
 from adstage.handlers.tracking import Tracker
 from adstage.model.people import People
-from adstage.model.store import ensemble, open_model
+from adstage.model.recipe import Recipe
+from adstage.model.store import ensemble
+from adstage.model.vetting import learn, vetted
 from adstage.notes import say
 from adstage.report import charts
 from adstage.report.page import Section
@@ -25,7 +28,7 @@ from adstage.report.results import cohort_section, demographics, figure_cells, r
 from adstage.study.baselines import baseline_scores
 from adstage.study.parts import Part, Plan, scored, train_all
 from adstage.study.results import compile_metrics, with_performance, write_study
-from adstage.workflow.enrolment import Enrolment
+from adstage.workflow.enrolment import Enrolment, held_against
 from adstage.workflow.output import OutputFolder
 from adstage.workflow.preflight import whole_number
 
@@ -49,14 +52,19 @@ def _site_folds(scans: Sequence[Scan]) -> dict[str, str]:
     return sites
 
 
-def _baselines(enrolled: Enrolment, folds: np.ndarray, classes: list[str]) -> dict[str, Scored]:
+def _baselines(enrolled: Enrolment, folds: np.ndarray, recipe: Recipe) -> dict[str, Scored]:
     """Out-of-fold scores of each baseline that every fold can fit. ``folds`` is (repeats, scans)."""
+    classes = recipe.classes
     scores: dict[str, np.ndarray] = defaultdict(lambda: np.full((*folds.shape, len(classes)), np.nan))
     predicted: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(folds.shape, int))
     for repeat, assigned in enumerate(folds):
         for held in (assigned == fold for fold in np.unique(assigned)):
-            sides = [People.of([enrolled.items[i] for i in np.flatnonzero(s)], enrolled.columns) for s in (~held, held)]
-            for name, found in baseline_scores(sides[0], sides[1], classes).items():
+            sides = [[enrolled.items[i] for i in np.flatnonzero(side)] for side in (~held, held)]
+            if recipe.scores:  # the baselines read the numbers that this fold's network read
+                fold_recipe = replace(recipe, known=learn(sides[0], recipe))
+                sides = [[replace(item, scan=vetted(item, fold_recipe).scan) for item in side] for side in sides]
+            trained, tested = (People.of(side, enrolled.columns) for side in sides)
+            for name, found in baseline_scores(trained, tested, classes).items():
                 scores[name][repeat, held], predicted[name][repeat, held] = found
     return {n: scored(enrolled.scans, classes, s, predicted[n]) for n, s in scores.items() if np.isfinite(s).all()}
 
@@ -102,7 +110,8 @@ def cross_validate(
         _site_folds(scans) if by_site else person_folds(scans, folds=folds, seed=(plan.seed, r)) for r in range(repeats)
     ]
     names = np.array([[assigned[scan.subject] for scan in scans] for assigned in dealt])
-    check_leaks(enrolled.people().twins(), {scan.subject: f"person {n}" for n, scan in enumerate(scans, 1)})
+    seen = enrolled.people()
+    check_leaks(seen.twins(), {scan.subject: f"person {n}" for n, scan in enumerate(scans, 1)})
 
     design = {"folds": len(np.unique(names)), "repeats": repeats, "by_site": by_site, "shuffled_labels": shuffle_labels}
     tracker = Tracker(f"cv {plan.model.name}", plan.parameters | design)
@@ -120,19 +129,26 @@ def cross_validate(
         train_all(every, options.get("scheduler"), "Folds")
 
         found = [{k: v for part in own for k, v in part.probabilities(recipe.classes).items()} for own in parts]
+        tested = np.array([all(scan.name in own for own in found) for scan in scans])
+        reasons = {name: reason for part in every for name, reason in part.exclusions().items()}
+        known = learn(enrolled.items, recipe)
+        enrolled = enrolled.without({scan.name: reasons[scan.name] for scan in compress(scans, ~tested)}, notes)
+        scans, names = enrolled.scans, names[:, tested]
         pooled = scored(scans, recipe.classes, np.array([[own[scan.name] for scan in scans] for own in found]))
-        tables = [prediction_table(enrolled.items, own, recipe) for own in pooled.scores]
+        warned = held_against(enrolled, replace(known, likeness=None, voxel_mm=0), recipe, notes).items
+        tables = [prediction_table(warned, own, recipe) for own in pooled.scores]
         write_csv(
-            folder.path / "predictions.csv", pd.concat(t.assign(repeat=r, fold=names[r]) for r, t in enumerate(tables))
+            folder.file("predictions.csv"), pd.concat(t.assign(repeat=r, fold=names[r]) for r, t in enumerate(tables))
         )
-        enrolled.write_exclusions(folder.path)
-        enrolled.people().save(folder.path)
-        model, network = ensemble([open_model(part.folder) for part in every])
-        baselines = _baselines(enrolled, names, recipe.classes)
+        enrolled.write_exclusions(folder)
+        seen.save(folder)
+        model, network = ensemble([part.model() for part in every])
+        model = model.knowing(known)
+        baselines = _baselines(enrolled, names, recipe)
         metrics = compile_metrics(plan.model, scans, pooled, baselines, notes) | design | {"development": development}
         metrics["auc_by_repeat"] = [scored(scans, recipe.classes, own[None]).values()["auc"] for own in pooled.scores]
         basis = f"in cross-validation on {metrics['n']} people{' with shuffled labels' * shuffle_labels}"
-        with_performance(model, metrics, basis + " (a development estimate)" * development).save(folder.path, network)
+        with_performance(model, metrics, basis + " (a development estimate)" * development).save(folder, network)
         sections = [
             *result_sections(metrics, pooled, baselines),
             cohort_section(scans, enrolled.excluded, {"all": scans}, recipe.classes),
@@ -140,12 +156,12 @@ def cross_validate(
         ]
         kind = "leaving out each site" if by_site else f"{folds}-fold cross-validation"
         write_study(
-            folder.path,
+            folder,
             f"{plan.model.name}: {kind}" + f", {repeats} repeats" * (repeats > 1),
             metrics,
             sections,
             notes,
             tracker,
         )
-        tracker.log_files(folder.path)
+        tracker.log_files(folder)
     say(f"Report: {folder.path / 'report.html'}")

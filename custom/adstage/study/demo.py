@@ -1,5 +1,10 @@
 """``adstage demo``: both networks trained, evaluated and applied on a simulated cohort, offline."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from adstage.errors import InputError
 from adstage.files import read_json
 from adstage.notes import say
 from adstage.report.page import Link, Section, write_page
@@ -18,17 +23,27 @@ RUNS = {
 }
 
 
+@contextmanager
+def _filling(folder: OutputFolder, name: str) -> Iterator[Path]:
+    """A subfolder that is not there yet. What the block writes in it becomes the demo's own."""
+    if (path := folder.path / name).exists():
+        raise InputError(f"{path} holds files that adstage demo did not write. Choose another --out.")
+    try:
+        yield path
+    finally:
+        for file in path.rglob("*"):
+            folder.record(file.relative_to(folder.path).as_posix())
+
+
 def demo(*, out: object = "adstage_demo", people: int = 72, epochs: int = 10) -> None:
     folder = OutputFolder(out, "demo")
-    with folder.claimed():
+    with folder.claimed(), _filling(folder, "demo_cohort") as scans, _filling(folder, "demo_runs") as runs:
         say(f"Simulating {people} people from the MNI template.")
-        cohort = simulate_cohort(folder.path / "demo_cohort", people=people)
-        new = simulate_cohort(folder.path / "demo_cohort" / "new", people=3, seed=1)
+        cohort = simulate_cohort(scans, people=people)
+        new = simulate_cohort(scans / "new", people=3, seed=1)
         rows = []
         for model, options in RUNS.items():
-            trained, evaluated, applied = (
-                folder.path / "demo_runs" / model / s for s in ("train", "evaluate", "predict")
-            )
+            trained, evaluated, applied = (runs / model / s for s in ("train", "evaluate", "predict"))
             run("train", data=cohort, model=model, out=trained, epochs=epochs, explain=6, **options)  # type: ignore[arg-type]
             run("evaluate", data=cohort, run_dir=trained, out=evaluated, explain=3)
             run("inference", data=new, run_dir=trained, out=applied)
@@ -40,6 +55,6 @@ def demo(*, out: object = "adstage_demo", people: int = 72, epochs: int = 10) ->
             rows.append({"Network": metrics["model"], "Test people": metrics["n"], **figure_cells(metrics), **links})
         lead = "Two networks, each trained, evaluated on held-out people and applied to three new scans."
         write_page(
-            folder.path / "report.html", "adstage demo", lead, [Section("Runs", tables={"": rows})], simulated=True
+            folder.file("report.html"), "adstage demo", lead, [Section("Runs", tables={"": rows})], simulated=True
         )
     say(f"The data are simulated. Report: {folder.path / 'report.html'}")

@@ -16,7 +16,9 @@ import adstage
 from adstage.errors import InputError
 from adstage.files import as_path, read_json, resource, safe_name, write_json, write_text
 from adstage.handlers.statistics import FIGURES
+from adstage.ledger import LEDGER, Ledger
 from adstage.model.store import Model, for_inference, open_model
+from adstage.model.trust import needs_trust
 from adstage.notes import say
 from adstage.report.page import Section, write_page
 from adstage.report.results import BASELINES, figure_cells
@@ -63,6 +65,7 @@ def _inference_config(model: Model) -> dict[str, Any]:
     return config | {
         "bundle_root": {"_target_": "adstage.workflow.preflight.bundle_root"},
         "run_dir": "@bundle_root",
+        "trust": model.target if needs_trust(model.target, model.arguments) else None,
         "network_def": {
             "_target_": "adstage.networks.classifier.Classifier",
             "network": {"_target_": model.target, "_mode_": "callable", **model.arguments},
@@ -75,6 +78,14 @@ def _markdown(text: object) -> str:
     return re.sub(r"([\\`*<>|\[\]])", r"\\\1", str(text))
 
 
+def _ranges_sentence(model: Model) -> str:
+    known = model.recipe.known
+    spans = [
+        f"{name} {known.span(name)}" for name in dict.fromkeys(["age", *model.recipe.scores]) if name in known.ranges
+    ]
+    return f"Trained on {', '.join(spans)}." if spans else ""
+
+
 def _model_card(model: Model, name: str, rows: list[dict[str, str]]) -> str:
     table = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)] if rows else []
     lines = [
@@ -82,6 +93,7 @@ def _model_card(model: Model, name: str, rows: list[dict[str, str]]) -> str:
         f"{model.name}, made with adstage {adstage.__version__}. For research only; not a diagnosis.",
         *["**Trained on simulated data.** It says nothing about people."] * model.recipe.simulated,
         f"Recipe: {_markdown(model.recipe)}.",
+        _markdown(_ranges_sentence(model)),
         "## Figures",
         accuracy_sentence(model),
         "\n".join("| " + " | ".join(map(_markdown, row)) + " |" for row in table),
@@ -116,9 +128,11 @@ def write_onnx(model: Model, path: Path) -> None:
     program.save(path, external_data=False)
 
 
-def export(*, out: object, run_dir: object = None, name: str = "adstage_model", onnx: bool = True) -> None:
+def export(
+    *, out: object, run_dir: object = None, name: str = "adstage_model", onnx: bool = True, trust: object = None
+) -> None:
     """Write OUT/NAME, OUT/NAME.zip and OUT/report.html."""
-    model, folder = open_model(run_dir), as_path(out)
+    model, folder = open_model(run_dir, trust), as_path(out)
     assert model.folder is not None
     network = model.load()
     if safe_name(name) != name:
@@ -131,7 +145,8 @@ def export(*, out: object, run_dir: object = None, name: str = "adstage_model", 
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
         bundle = Path(scratch) / name
-        model.save(bundle, network)
+        model.save(Ledger(bundle, "export"), network)
+        (bundle / LEDGER).unlink()
         write_json(bundle / "configs" / "inference.json", _inference_config(model))
         write_json(bundle / "configs" / "metadata.json", metadata_of(model))
         write_text(bundle / "docs" / "README.md", _model_card(model, name, rows))

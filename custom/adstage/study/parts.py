@@ -17,15 +17,15 @@ from adstage.cohort.tables import read_table
 from adstage.files import digest, read_json
 from adstage.handlers.statistics import Scored
 from adstage.machine import parallel_map
-from adstage.model.store import Model
+from adstage.model.store import Model, open_model
 from adstage.notes import Notes, say
 from adstage.report.page import Picture
 from adstage.workflow.enrolment import Enrolment
 from adstage.workflow.output import OutputFolder
 from adstage.workflow.plan import Settings
-from adstage.workflow.runner import configured, run
+from adstage.workflow.runner import configured, overlay_path, run
 
-NO_EFFECT = ("data", "scheduler", "threads", "cache_dir", "atlas")
+NO_EFFECT = ("data", "scheduler", "threads", "cache_dir", "atlas", "trust")
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,8 @@ class Plan:
             get = workflow.parser.get_parsed_content
             get("network_def")  # a network that cannot be built is refused before the scans are prepared
             get("grading_share")  # for its note
-            plan = cls(
-                dict(options), overlays, *map(get, ("cohort", "settings", "model_def", "enrolled", "notes", "seed"))
-            )
+            parts = ("cohort", "settings", "model_def", "enrolled", "notes", "seed")
+            plan = cls(dict(options), overlays, *map(get, parts))
         say(f"Recipe: {plan.model.recipe}.")
         return plan
 
@@ -60,7 +59,8 @@ class Plan:
 
     def identity(self, *design: object) -> str:
         chosen = {name: value for name, value in self.options.items() if name not in NO_EFFECT and value is not None}
-        return digest(self.parameters, self.model.recipe, self.model.arguments, chosen, design)
+        overlays = [overlay_path(name).read_text("utf-8") for name in self.overlays]
+        return digest(self.parameters, self.model.recipe, self.model.arguments, overlays, chosen, design)
 
     def part(
         self, folder: Path, scans: Sequence[Scan], parent_run: str, overlays: Sequence[object] = (), **options: Any
@@ -88,6 +88,17 @@ class Part:
         first = list(table.cells).index("prediction") + 1
         values = table.cells.iloc[:, first : first + len(classes)].to_numpy(float)
         return dict(zip(table.cells["scan"], values, strict=True))
+
+    def model(self) -> Model:
+        """Its network is the one that this study's own options declared."""
+        return open_model(self.folder, trust=read_json(self.folder / "models" / "recipe.json")["target"])
+
+    def exclusions(self) -> dict[str, str]:
+        """Why each scan that the part left out was left out, by name."""
+        if not (path := self.folder / "exclusions.csv").is_file():
+            return {}
+        cells = read_table(path, ["scan"]).cells
+        return dict(zip(cells["scan"], cells["reason"], strict=True))
 
     def history(self) -> list[dict[str, float]]:
         return pd.read_csv(self.folder / "history.csv").to_dict("records")

@@ -3,7 +3,6 @@
 import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,9 @@ from adstage.handlers.metrics import ScanScores
 from adstage.handlers.statistics import FIGURES, Scored
 from adstage.handlers.tracking import Tracker
 from adstage.handlers.training import Checkpoints
-from adstage.model.inputs import Prepared
+from adstage.ledger import Ledger
 from adstage.model.people import People
+from adstage.model.prepared import Prepared
 from adstage.model.store import Model
 from adstage.networks.classifier import Classifier
 from adstage.notes import Notes, say
@@ -78,11 +78,13 @@ def with_performance(model: Model, metrics: Mapping[str, Any], basis: str) -> Mo
 
 
 def write_study(
-    folder: Path, title: str, metrics: dict[str, Any], sections: Sequence[Section], notes: Notes, tracker: Tracker
+    folder: Ledger, title: str, metrics: dict[str, Any], sections: Sequence[Section], notes: Notes, tracker: Tracker
 ) -> None:
-    write_json(folder / "metrics.json", metrics)
+    write_json(folder.file("metrics.json"), metrics)
     write_for_paper(folder, sections)
-    write_page(folder / "report.html", title, headline(metrics), sections, notes.texts, simulated=metrics["simulated"])
+    write_page(
+        folder.file("report.html"), title, headline(metrics), sections, notes.texts, simulated=metrics["simulated"]
+    )
     tracker.log({f"test_{name}": metrics[name]["value"] for name in FIGURES})
     say(headline(metrics))
 
@@ -98,7 +100,7 @@ def _held_out(
 
 
 def finish_training(
-    folder: Path,
+    folder: Ledger,
     model: Model,
     network: Classifier,
     parent: Model | None,
@@ -113,16 +115,19 @@ def finish_training(
 ) -> None:
     """Write a run folder. Without ``report``, as for a fold, the figures are left to whoever pools the predictions."""
     history, trained = checkpoints.progress.history, enrolled.people("train", "val")
+    model = model.knowing(enrolled.known)
     write_split(folder, cohort, enrolled)
     enrolled.write_exclusions(folder)
-    write_csv(folder / "history.csv", pd.DataFrame(history))
-    write_csv(folder / "predictions.csv", prediction_table(scores.dataset.items, scores.probabilities, model.recipe))
+    write_csv(folder.file("history.csv"), pd.DataFrame(history))
+    write_csv(
+        folder.file("predictions.csv"), prediction_table(scores.dataset.items, scores.probabilities, model.recipe)
+    )
     earlier = People.load(parent.folder) if parent else None
     (trained if earlier is None else trained + earlier).save(folder)
     if not report:
         tracker.log({f"test_{name}": value for name, value in scores.scored().values().items()})
         examples = {picture.caption: base64.b64encode(picture.content).decode() for picture in reports.gallery}
-        write_json(folder / "gradcam" / "examples.json", examples)
+        write_json(folder.file("gradcam/examples.json"), examples)
         model.save(folder, network)
         return
     metrics, results = _held_out(model, scores, trained, enrolled.columns, notes)
@@ -140,7 +145,7 @@ def finish_training(
 
 
 def finish_evaluation(
-    folder: Path,
+    folder: Ledger,
     model: Model,
     prepared: Sequence[Prepared],
     enrolled: Enrolment,
@@ -151,7 +156,7 @@ def finish_evaluation(
 ) -> None:
     refused = [item for item in prepared if item.status != "ok"]
     write_csv(
-        folder / "predictions.csv", prediction_table(enrolled.items + refused, scores.probabilities, model.recipe)
+        folder.file("predictions.csv"), prediction_table(enrolled.items + refused, scores.probabilities, model.recipe)
     )
     enrolled.write_exclusions(folder)
     metrics, results = _held_out(model, scores, People.load(model.folder), enrolled.columns, notes)

@@ -1,5 +1,6 @@
 """``adstage preprocess``: scans to template space, with a quality table and a page of overlays."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,11 @@ import pandas as pd
 import torch
 
 from adstage.cohort.scans import Scan
-from adstage.errors import ScanError, one_line
+from adstage.errors import ScanError, one_line, one_scan
 from adstage.files import safe_name, write_csv
+from adstage.ledger import numbered
 from adstage.machine import parallel_map
-from adstage.model.inputs import Prepared
+from adstage.model.prepared import Prepared
 from adstage.notes import say
 from adstage.preprocess.cache import Cache
 from adstage.preprocess.t1 import aligned_t1
@@ -29,30 +31,44 @@ from adstage.workflow.output import OutputFolder
 class WriteAligned:
     """Writes one scan's SCAN_mni.nii.gz, and returns its row of qc.csv and its overlay."""
 
-    folder: Path
     steps: list[dict[str, Any]]
     cache: Cache
     device: torch.device | str
-    inputs: frozenset[Path]
 
-    def __call__(self, scan: Scan) -> tuple[dict[str, Any], Picture | None]:
-        row = {"scan": scan.name, "image": str(scan.images[0]) if scan.images else "", "status": "ok", "warnings": ""}
-        target = self.folder / f"{safe_name(scan.name)}_mni.nii.gz"
-        try:
-            if scan.is_picture or not scan.images:
-                raise ScanError("only volumes can be aligned to the template")
-            if target.resolve() in self.inputs:
-                raise ScanError(f"its output would replace the input {target.name}")
-            aligned = aligned_t1(
-                scan.images[0], space=scan.space, steps=self.steps, cache=self.cache, device=self.device
-            )
-        except ScanError as error:
-            return row | {"status": one_line(error)}, None
+    def _write(self, scan: Scan, target: Path) -> tuple[dict[str, Any], Picture]:
+        if scan.is_picture or not scan.images:
+            raise ScanError("only volumes can be aligned to the template")
+        path = scan.images[0]
+        aligned = aligned_t1(path, space=scan.space, steps=self.steps, cache=self.cache, device=self.device).admitted()
+        overlay = brains.three_planes(aligned.brain, brains.nearest_seen(aligned.field, (8, -24, 8)), pixel=1.2)
         write_nifti(target, aligned.brain.on(GRID).data.numpy(), GRID.affine, space="mni")
         facts = aligned.facts
-        row |= {"warnings": "; ".join(facts["warnings"]), "source": facts["source"], "output": target.name}
-        overlay = brains.three_planes(aligned.brain, brains.nearest_seen(aligned.field, (8, -24, 8)), pixel=1.2)
-        return row | {k: round(v, 3) for k, v in facts["quality"].items()}, brains.as_picture(overlay, scan.name)
+        cells = {"warnings": "; ".join(facts["warnings"]), "source": facts["source"], "output": target.name}
+        return cells | {k: round(v, 3) for k, v in facts["quality"].items()}, brains.as_picture(overlay, scan.name)
+
+    def __call__(self, task: tuple[Scan, Path]) -> tuple[dict[str, Any], Picture | None]:
+        scan, target = task
+        row = {"scan": scan.name, "image": str(scan.images[0]) if scan.images else "", "status": "ok", "warnings": ""}
+        try:
+            with one_scan():
+                cells, overlay = self._write(scan, target)
+        except ScanError as error:
+            return row | {"status": one_line(error)}, None
+        return row | cells, overlay
+
+
+def _target(scan: Scan, folder: OutputFolder, inputs: frozenset[Path]) -> Path:
+    """SCAN_mni.nii.gz, or SCAN~2_mni.nii.gz and so on if that is an input, or is not this scan's last result."""
+    path = scan.images[0] if scan.images else folder.path / scan.name
+    source = os.path.relpath(path, folder.path) if path.anchor == folder.path.anchor else str(path)
+
+    def is_free(name: str) -> bool:
+        mine = os.path.normpath(folder.path / folder.own.get(name, {}).get("source", source)) == str(path)
+        return mine and not folder.is_foreign(name) and (folder.path / name).resolve() not in inputs
+
+    name = next(filter(is_free, numbered(safe_name(scan.name), "_mni.nii.gz")))
+    folder.set_aside([name] if (folder.path / name).exists() else [])
+    return folder.file(name, source=source)
 
 
 def preprocess_scans(
@@ -64,11 +80,12 @@ def preprocess_scans(
     scheduler: str | None,
 ) -> None:
     inputs = frozenset(path.resolve() for scan in scans for path in scan.images)
+    write = WriteAligned(describe_steps(t1_steps), cache, device)
     with folder.claimed():
-        write = WriteAligned(folder.path, describe_steps(t1_steps), cache, device, inputs)
-        results = parallel_map(write, scans, label="Preprocessing", scheduler=scheduler)
+        tasks = [(scan, _target(scan, folder, inputs)) for scan in scans]
+        results = parallel_map(write, tasks, label="Preprocessing", scheduler=scheduler)
         table = pd.DataFrame([row for row, _ in results])
-        write_csv(folder.path / "qc.csv", table)
+        write_csv(folder.file("qc.csv"), table)
         shown = {"scan": "Scan", "status": "Status", "warnings": "Warnings", "source": "Source", **QUALITY}
         rows = table.filter(list(shown)).astype(object).fillna("").rename(columns=shown).to_dict("records")
         overlays = [picture for _, picture in results if picture]
@@ -77,7 +94,7 @@ def preprocess_scans(
             Section("Fit to the template", "The template's outline is green." * bool(overlays), pictures=overlays),
         ]
         write_page(
-            folder.path / "report.html", "Preprocessing", f"{len(overlays)} of {len(scans)} scans aligned.", sections
+            folder.file("report.html"), "Preprocessing", f"{len(overlays)} of {len(scans)} scans aligned.", sections
         )
     for row, _ in results:
         if remarks := "; ".join(filter(None, (row.get("source"), row["warnings"]))):

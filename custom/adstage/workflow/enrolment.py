@@ -1,9 +1,8 @@
 """Who takes part, and on which side: exclusions, the split, and the audit that comes before any training."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -15,10 +14,14 @@ from adstage.cohort.splits import assign_splits
 from adstage.errors import InputError, some
 from adstage.features.scores import usual_scores
 from adstage.files import digest, write_csv
-from adstage.model.inputs import Prepared, usable
+from adstage.ledger import Ledger
+from adstage.model.inputs import usable
+from adstage.model.known import Known, age_notes
 from adstage.model.people import People
+from adstage.model.prepared import Prepared
 from adstage.model.recipe import Recipe
 from adstage.model.store import Model
+from adstage.model.vetting import learn, vetted
 from adstage.notes import Notes
 
 SHARED = "Slices were split at random, so the same people are in training and test: this measures memory of people."
@@ -32,6 +35,7 @@ class Enrolment:
     items: list[Prepared]
     excluded: list[tuple[Scan, str]]
     columns: list[str]
+    known: Known = field(default_factory=Known)
 
     @property
     def scans(self) -> list[Scan]:
@@ -46,15 +50,27 @@ class Enrolment:
     def with_scans(self, scans: Sequence[Scan]) -> "Enrolment":
         return replace(self, items=[replace(item, scan=scan) for item, scan in zip(self.items, scans, strict=True)])
 
+    def without(self, reasons: Mapping[str, str], notes: Notes) -> "Enrolment":
+        """Leave out the scans that ``reasons`` names, and say so."""
+        if reasons:
+            notes.add(f"Left out {len(reasons)} scans: {some([f'{name} ({why})' for name, why in reasons.items()])}.")
+        left_out = [(scan, reasons[scan.name]) for scan in self.scans if scan.name in reasons]
+        kept = [item for item in self.items if item.scan.name not in reasons]
+        return replace(self, items=kept, excluded=self.excluded + left_out)
+
     @property
     def data_hash(self) -> str:
         """Changes with any image, label, number or split, and reveals none of them."""
-        return digest([(i.content, i.scan.subject, i.scan.label, i.scan.split, i.numeric) for i in self.items])
+        facts = [
+            (s.subject, s.label, s.split, s.cells.get("site"), list(map(s.numbers.get, self.columns)))
+            for s in self.scans
+        ]
+        return digest(facts, [(item.content, item.numeric) for item in self.items])
 
-    def write_exclusions(self, folder: Path) -> None:
+    def write_exclusions(self, folder: Ledger) -> None:
         if self.excluded:
             rows = [(scan.name, scan.subject, scan.label, reason) for scan, reason in self.excluded]
-            write_csv(folder / "exclusions.csv", pd.DataFrame(rows, columns=["scan", "subject", "label", "reason"]))
+            write_csv(folder.file("exclusions.csv"), pd.DataFrame(rows, columns=["scan", "subject", "label", "reason"]))
 
 
 def enrol(cohort: Cohort, prepared: Sequence[Prepared], recipe: Recipe, notes: Notes) -> Enrolment:
@@ -62,9 +78,11 @@ def enrol(cohort: Cohort, prepared: Sequence[Prepared], recipe: Recipe, notes: N
     items = usable(prepared)
     refused = [(item.scan, item.status) for item in prepared if item.status != "ok"]
     if not items:
-        raise InputError(
-            f"No scan can be used. {refused[0][0].name}: {refused[0][1]}." if refused else "No scan has a label."
-        )
+        if not refused:
+            raise InputError("No scan has a label.")
+        scan, reason = refused[0]
+        other = " To train on other images than T1w, name them with --image-kind." * ("not a T1w" in reason)
+        raise InputError(f"No scan can be used. {scan.name}: {reason}.{other}")
     if recipe.simulated:
         notes.add("The data are simulated.")
     for reason, count in Counter(reason for _, reason in cohort.set_aside).items():
@@ -79,7 +97,8 @@ def enrol(cohort: Cohort, prepared: Sequence[Prepared], recipe: Recipe, notes: N
     if len(missing.get("functional data", ())) == len(items):
         raise InputError(f"No scan has usable functional data. {items[0].scan.name}: {'; '.join(items[0].warnings)}.")
     scans = [item.scan for item in items]
-    notes.add(*confounds(scans, missing))
+    sizes = {item.scan.name: round(2 * item.voxel_mm) for item in items if item.voxel_mm}
+    notes.add(*confounds(scans, missing, {"voxel size": sizes}))
     columns = list(dict.fromkeys(["age", "sex", *(recipe.scores or usual_scores(scans))]))
     return Enrolment(items, cohort.set_aside + refused, columns)
 
@@ -121,9 +140,37 @@ def split_people(
     return enrolled.with_scans(scans)
 
 
+def held_against(enrolled: Enrolment, known: Known, recipe: Recipe, notes: Notes) -> Enrolment:
+    """Treat every scan as a model that knows this would: leave out unlike images, and drop unusable numbers."""
+    recipe = replace(recipe, known=known)
+    items = [vetted(item, recipe) for item in enrolled.items]
+    for name in recipe.scores:
+        pairs = zip(enrolled.scans, items, strict=True)
+        if lost := [
+            f"{scan.name} ({scan.cells[name]})" for scan, item in pairs if name in scan.numbers and name in item.missing
+        ]:
+            notes.add(
+                f"In {len(lost)} scans {name} is a code or far out of range, and counts as missing: {some(lost)}."
+            )
+    refused = {item.scan.name: item.status for item in items if item.status != "ok"}
+    return replace(enrolled, items=items, known=known).without(refused, notes)
+
+
+def learn_sides(split: Enrolment, recipe: Recipe, parent: Model | None, notes: Notes) -> Enrolment:
+    """Learn from the training and validation people what the model will know, and hold all sides against it."""
+    known = learn(split.side("train", "val"), recipe, parent.recipe.known if parent else None)
+    sides = held_against(split, known, recipe, notes)
+    if lost := sorted({scan.split for scan in split.scans} - {scan.split for scan in sides.scans}):
+        scan, reason = next(pair for pair in reversed(sides.excluded) if pair[0].split == lost[0])
+        raise InputError(f"No {lost[0]} scan can be used. {scan.name}: {reason}.")
+    notes.add(*age_notes([item.scan for item in sides.side("test")], known))
+    return sides
+
+
 def unseen_people(cohort: Cohort, prepared: Sequence[Prepared], model: Model, notes: Notes) -> Enrolment:
     """The part of a cohort that a model may be scored on."""
     enrolled, seen = enrol(cohort, prepared, model.recipe, notes), People.load(model.folder)
+    notes.add(*age_notes(enrolled.scans, model.recipe.known))
     if seen is None:
         notes.add(UNCHECKED)
         return enrolled
@@ -145,7 +192,7 @@ def unseen_people(cohort: Cohort, prepared: Sequence[Prepared], model: Model, no
     return Enrolment(kept, enrolled.excluded + left_out, enrolled.columns)
 
 
-def write_split(folder: Path, cohort: Cohort, enrolled: Enrolment) -> None:
+def write_split(folder: Ledger, cohort: Cohort, enrolled: Enrolment) -> None:
     """The rows that were used, with their side and with absolute paths, so that the file is itself a cohort."""
     assert cohort.table is not None
     own = cohort.table.cells.drop(columns=list(PATHS), errors="ignore").to_dict("index")
@@ -155,4 +202,4 @@ def write_split(folder: Path, cohort: Cohort, enrolled: Enrolment) -> None:
         for row, image in zip(scan.rows, scan.images or [""], strict=True):
             rows.append(scan.cells | own[row] | decided | {"image": str(image), "split": scan.split})
     table = pd.DataFrame(rows)
-    write_csv(folder / "split.csv", table.loc[:, (table != "").any()])
+    write_csv(folder.file("split.csv"), table.loc[:, (table != "").any()])

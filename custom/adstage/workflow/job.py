@@ -12,7 +12,7 @@ from adstage.errors import InputError, some
 from adstage.handlers.tracking import Tracker
 from adstage.handlers.training import CHECKPOINT
 from adstage.machine import rank, world_size
-from adstage.model.inputs import Prepared
+from adstage.model.prepared import Prepared
 from adstage.notes import say
 from adstage.workflow.output import OutputFolder
 
@@ -45,8 +45,10 @@ def run_job(
         for step in steps:
             step()
         if tracker:
-            tracker.log_files(folder.path)
-    (folder.path / CHECKPOINT).unlink(missing_ok=True)
+            tracker.log_files(folder)
+    if CHECKPOINT in folder.own:
+        (folder.path / CHECKPOINT).unlink()
+        folder.forget_absent()
     if not quiet:
         say(f"Report: {folder.path / 'report.html'}")
 

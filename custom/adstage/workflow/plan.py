@@ -8,12 +8,14 @@ from typing import Any, TypeVar
 
 from adstage.cohort.classes import is_stage, order_classes
 from adstage.cohort.cohort import Cohort, find_scans, load_cohort
+from adstage.cohort.tables import key
 from adstage.errors import InputError, one_line, some
 from adstage.features import layout as layouts
 from adstage.features.augment import Augment
 from adstage.features.scores import check_scores, choose_scores, usual_scores
-from adstage.features.views import TextureMaps
+from adstage.features.views import T1W, TextureMaps
 from adstage.files import as_list
+from adstage.model.known import Known
 from adstage.model.recipe import INPUTS, Recipe
 from adstage.model.store import Model, open_model
 from adstage.networks import GSCANet, XFASNet
@@ -21,6 +23,7 @@ from adstage.notes import Notes, say
 from adstage.preprocess.bold import BoldSettings
 from adstage.preprocess.geometry import Grid
 from adstage.preprocess.transforms import describe_steps
+from adstage.workflow.finetuning import check_inherited, check_recipe
 from adstage.workflow.preflight import one_of, require, whole_number
 
 Built = TypeVar("Built")
@@ -84,8 +87,18 @@ def scans_to_read(data: object, space: object, model: Model | None = None) -> Co
     return cohort
 
 
-def parent_model(init_from: object) -> Model | None:
-    return None if init_from is None else open_model(init_from)
+def parent_model(init_from: object, trust: object = None) -> Model | None:
+    return None if init_from is None else open_model(init_from, trust)
+
+
+def _check_fits_parent(settings: Settings, overrides: Mapping[str, Any], parent: Model) -> None:
+    asked = {name: (overrides.get(name), getattr(parent.recipe, name)) for name in ("tissue", "linear")}
+    for name, value in (overrides.get("network_options") or {}).items():
+        asked[f"network_options::{name}"] = value, parent.arguments.get(name)
+    layout = parent.recipe.layout
+    if overrides.get("layout") and not (layout.shape and _choose_layout(settings).same_as(layout)):
+        asked["layout"] = overrides["layout"], layout
+    check_inherited(asked)
 
 
 def choose_settings(
@@ -98,13 +111,16 @@ def choose_settings(
     """The recipe for what the cohort holds: pictures, volumes of a part of the brain, or whole brains."""
     order_classes(scan.label for scan in cohort.scans)
     if parent is not None:
-        model, kind, grid = MODELS[len(parent.recipe.layout.view_shape) - 2], parent.recipe.kind, None
+        layout, kind = parent.recipe.layout, parent.recipe.kind
+        inherited, grid = MODELS[len(layout.view_shape) - 2], layout.grid if layout.affine else None
+        check_inherited({"model": (model, inherited)})
+        model = inherited
     elif 2 * sum(scan.is_picture for scan in cohort.scans) > len(cohort.scans):
         kind, grid = "pictures", None
     else:
         grid = layouts.usual_grid(cohort.scans)
         kind = "whole" if grid is None else "partial"
-    model = one_of("model", model, MODELS)
+    model = one_of("model", MODELS[0] if model is None else model, MODELS)
     if model not in recipes[kind]:
         raise InputError("GSCANet reads volumes, and this cohort has 2D pictures. Use --model xfasnet.")
     values = dict(recipes[kind][model])
@@ -124,6 +140,8 @@ def choose_settings(
             raise InputError(f"--{name} is {share!r}, but must be a share from 0 to 1.")
     settings = Settings(model, kind, grid, **values)
     settings.augmentation()
+    if parent is not None:
+        _check_fits_parent(settings, overrides, parent)
     return replace(settings, min_steps=0) if overrides.get("epochs") else settings
 
 
@@ -156,6 +174,12 @@ def _choose_layout(settings: Settings) -> layouts.Layout:
     return layout
 
 
+def _image_kind(name: object) -> str:
+    if not isinstance(name, str) or not name.strip():
+        raise InputError(f"--image-kind is {name!r}, but must be a name such as grey-matter.")
+    return T1W if key(name) in (T1W, "t1", "t1_weighted") else name.strip()
+
+
 def make_recipe(
     cohort: Cohort,
     settings: Settings,
@@ -171,31 +195,37 @@ def make_recipe(
     split: str,
     parent: Model | None,
     notes: Notes,
+    image_kind: object = None,
 ) -> Recipe:
+    kind = None if image_kind is None else _image_kind(image_kind)
+    processing: dict[str, Any] = {
+        "t1_steps": describe_steps(t1_steps),
+        "texture": _built("texture", TextureMaps, texture).options,
+        "bold": asdict(_built("bold", BoldSettings, bold)),
+        "nodal": bool(nodal),
+        "min_side": whole_number("min_side", min_side, 0),
+    }
     if parent is not None:
-        if unknown := sorted({scan.label for scan in cohort.scans} - set(parent.recipe.classes)):
-            raise InputError(f"The cohort has the class {some(unknown)}, which the model to fine-tune does not know.")
-        return replace(parent.recipe, split=split, simulated=parent.recipe.simulated or cohort.simulated)
+        check_recipe(parent.recipe, cohort, processing, classes=classes, inputs=inputs, scores=scores, image_kind=kind)
+        return replace(parent.recipe, split=split, simulated=parent.recipe.simulated or cohort.simulated, known=Known())
     ordered = order_classes((scan.label for scan in cohort.scans), classes)
     if not as_list(classes) and not all(is_stage(name) or name[0].isdigit() for name in ordered):
         notes.add(f"The classes were taken in the order {', '.join(ordered)}; --classes sets it, healthy first.")
     chosen = _choose_inputs(cohort, settings.model, inputs, scores)
     tissue = bool(settings.tissue) and "t1" in chosen
+    layout = _choose_layout(settings) if {"t1", "texture"} & set(chosen) else layouts.Layout()
     return Recipe(
         kind=settings.kind,
         classes=ordered,
         inputs=chosen,
-        layout=_choose_layout(settings) if {"t1", "texture"} & set(chosen) else layouts.Layout(),
-        t1_steps=describe_steps(t1_steps),
-        texture=_built("texture", TextureMaps, texture).options,
-        bold=asdict(_built("bold", BoldSettings, bold)),
+        layout=layout if kind in (None, T1W) else replace(layout, flatten=0),  # a map has no coil's gain
         scores=choose_scores(cohort, scores) if "scores" in chosen else [],
-        nodal=bool(nodal),
         tissue=tissue,
         linear=settings.linear if tissue and not {"fc", "scores"} & set(chosen) else 0.0,
-        min_side=whole_number("min_side", min_side, 0),
         split=split,
         simulated=cohort.simulated,
+        image_kind=kind or T1W,
+        **processing,
     )
 
 

@@ -13,7 +13,7 @@ from adstage.errors import InputError, one_line, user_error
 from adstage.files import as_list, as_path, resource
 from adstage.workflow.preflight import NAMES, check_options
 
-LISTS = ("classes", "scores", "inputs")
+LISTS = ("classes", "scores", "inputs", "trust")
 
 
 def overlay_path(name: object) -> Path:
@@ -28,6 +28,8 @@ def _inert(name: str, value: Any) -> Any:
     """Paths and names in forms that the config parser does not look into, so that $, @ and % in them stay text."""
     if name in LISTS:
         return tuple(as_list(value))
+    if name == "image_kind" and str(value).startswith(("$", "@", "%")):
+        return f" {value}"
     if name in NAMES and value != "download":
         return tuple(map(as_path, value)) if isinstance(value, list | tuple) else as_path(value)
     return value

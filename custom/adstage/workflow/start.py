@@ -1,6 +1,7 @@
 """A classifier as it stands before the first step of training."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from adstage.model.dataset import ViewDataset
 from adstage.model.store import Model
 from adstage.networks.classifier import Classifier, Member
 from adstage.networks.precision import on_device
+from adstage.preprocess.cache import content_hash
 from adstage.workflow.preflight import whole_number
 
 
@@ -40,6 +42,16 @@ def _fit_numeric(member: Member, dataset: ViewDataset) -> None:
     head, present = member.fused.get_submodule("classifier"), torch.from_numpy(fitted.classes_)
     head.get_parameter("weight")[present, -len(mean) :] = rows[:, :-1]
     head.get_parameter("bias")[present] = rows[:, -1]
+
+
+def fitting_parts(loss: object, optimizer: torch.optim.Optimizer, schedule: object, parent: Model | None) -> list[Any]:
+    """What shapes a training besides its data and recipe, so that a run is not resumed under others."""
+    described = [
+        (type(part).__name__, {name: v for name, v in vars(part).items() if isinstance(v, int | float | str)})
+        for part in (loss, optimizer, schedule)
+    ]
+    weights = content_hash([parent.folder / "models" / "model.pt"]) if parent and parent.folder else ""
+    return [described, optimizer.defaults, weights]
 
 
 def start_network(

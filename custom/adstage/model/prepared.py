@@ -1,0 +1,37 @@
+"""A scan as a recipe has prepared it."""
+
+from dataclasses import dataclass, field
+
+from adstage.cohort.scans import Scan
+from adstage.preprocess.cache import Entry
+from adstage.preprocess.t1 import field_of
+
+
+@dataclass
+class Prepared:
+    """A scan ready for the network, or with the ``status`` that says why not."""
+
+    scan: Scan
+    status: str = "ok"
+    warnings: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    image: Entry | None = None
+    functional: Entry | None = None
+    numeric: list[float] = field(default_factory=list)
+
+    @property
+    def views(self) -> int:
+        return self.image.facts["views"] if self.image else 1
+
+    @property
+    def voxel_mm(self) -> float:
+        """The longest side of the scan's own voxels; 0 for anything but a volume."""
+        if self.image is None or self.scan.is_picture:
+            return 0.0
+        return round(float(field_of(self.image.facts).spacing.max()), 2)
+
+    @property
+    def content(self) -> str:
+        """A hash that is equal for copies of one scan."""
+        source = self.image or self.functional
+        return source.facts["content"] if source else self.scan.name
