@@ -1,7 +1,7 @@
 """The gate that every volume passes once it lies in template space, whoever aligned it.
 
 It asks for evidence of a T1w of a human brain, aligned and intact. Atrophy must not count against a scan, so nothing
-is asked of the tissue that ventricles grow into, nor of the outer cortex. docs/methods.md sets each limit beside the
+is asked of the tissue that ventricles grow into, nor of the outer cortex. docs/benchmarks.md sets each limit beside the
 nearest real scan.
 """
 
