@@ -19,7 +19,7 @@ from adstage.features.views import picture_views
 from adstage.model.inputs import PrepareScan, prepare
 from adstage.model.likeness import Likeness
 from adstage.model.store import open_model
-from adstage.preprocess import gate, t1
+from adstage.preprocess import evidence, gate, t1
 from adstage.preprocess.cache import Cache
 from adstage.preprocess.geometry import Volume
 from adstage.preprocess.reading import read_volume
@@ -33,9 +33,15 @@ LEAST = {
     "contrast": gate.MIN_CONTRAST,
     "grey_share": gate.MIN_GREY,
     "sharpness": gate.MIN_SHARPNESS,
-    "hippocampal_fit": gate.MIN_HIPPOCAMPAL_FIT,
+    "edges": gate.MIN_EDGES,
+    "hippocampal_fit": evidence.MIN_HIPPOCAMPAL_FIT,
 }
-MOST = {"gap": gate.MAX_GAP, "one_sided_gap": gate.MAX_ONE_SIDED_GAP}
+MOST = {
+    "misplacement": gate.MAX_MISPLACEMENT,
+    "gap": evidence.MAX_GAP,
+    "one_sided_gap": evidence.MAX_ONE_SIDED_GAP,
+    "lost_plane": evidence.MAX_LOST_PLANE,
+}
 RAW = ("oasis1/heads/*", "ixi/t1/*", "ixi/fine/*", "labelled/t1/*", "heads/*_T1w.nii.gz", "heads/*_brain.nii.gz")
 
 
@@ -66,7 +72,7 @@ def margins(bench: Bench) -> Iterator[Row]:
                 gate.check_intensities(fake)
             except ScanError:
                 continue
-            figures = gate.examine(fake, field).figures
+            figures = evidence.examine(fake, field).figures
             try:
                 gate.admit(fake, field, transform.recipe.layout.region)
                 passed.append(name)

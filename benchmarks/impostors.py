@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
-from nibabel.affines import apply_affine
+from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
+from scipy.spatial.transform import Rotation
 
 from adstage.preprocess.correction import tissue_levels
 from adstage.preprocess.geometry import Volume
@@ -55,6 +56,7 @@ def other_contrasts(brain: Volume) -> Made:
     yield "fractional anisotropy", with_contrast(brain, 0.08, 0.12, 0.5) * (1 + 0.2 * _field(brain, 8))
     yield "FDG PET", _blurred(brain, with_contrast(brain, 0, 4, 1), 6)
     yield "amyloid PET", _blurred(brain, with_contrast(brain, 0.2, 1.1, 2), 7) * (1 + 0.05 * _field(brain, 5))
+    yield "noisy amyloid PET", _blurred(brain, with_contrast(brain, 0.2, 1.1, 2), 7) + 0.15 * _field(brain, 3)
     yield "edges", ndimage.gaussian_gradient_magnitude(values, 1)
     yield "depth", ndimage.distance_transform_edt(inside)
     yield "Jacobian", np.exp(0.2 * _field(brain, 10)) * inside
@@ -66,6 +68,8 @@ def misplaced(brain: Volume) -> Made:
     yield "12 mm too high", ndimage.shift(values, [0, 0, 12 / brain.grid.spacing[2]], order=1)
     yield "10 mm to the side", ndimage.shift(values, [10 / brain.grid.spacing[0], 0, 0], order=1)
     yield "rolled by 20 degrees", ndimage.rotate(values, 20, (0, 2), reshape=False, order=1)
+    nod = from_matvec(Rotation.from_euler("x", 16, degrees=True).as_matrix())
+    yield "pitched by 16 degrees", brain.moved(nod).on(brain.grid).data.numpy()
     yield "shuffled", np.concatenate(np.array_split(values, 6, axis=2)[::-1], axis=2)
 
 
@@ -75,6 +79,8 @@ def damaged(brain: Volume) -> Made:
     yield "one hemisphere", values * (np.arange(len(values)) < len(values) // 2)[:, None, None]
     yield "left hippocampus removed", np.where(left, 0.2 * white, values)
     yield "both hippocampi blanked", values * ~(left | right)
+    level = round(apply_affine(np.linalg.inv(brain.affine), (0, -24, -16))[2])
+    yield "8 mm of slices lost", values * (np.abs(np.arange(values.shape[2]) - level) * brain.grid.spacing[2] > 4)
     yield "bright mass", np.where(right, 1.6 * white, values)
     yield "patch of noise", np.where(ball(brain, (30, -22, -16), 22), white * (0.6 + 0.2 * _field(brain, 1)), values)
 

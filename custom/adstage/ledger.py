@@ -3,20 +3,26 @@
 import csv
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from adstage.errors import InputError
-from adstage.files import read_json
+from adstage.files import read_json, safe_name
 
 LEDGER, MARK = ".adstage-files", ".adstage.json"
 Entries = dict[str, dict[str, Any]]
 
-_PREDICTED = ("predictions.csv", "gradcam/*.nii.gz", "gradcam/*.png", "scan_reports/*.html")
-_SCORED = (*_PREDICTED, "metrics.json", "exclusions.csv", "figures/*.svg", "tables/*.csv")
+_TABLES = "results by_class baselines by_sex_age_and_site cohort_flow demographics* share_by_* figures_by_fold ablation"
+_SCORED: tuple[str, ...] = (
+    "predictions.csv",
+    "metrics.json",
+    "exclusions.csv",
+    *(f"tables/{name}.csv" for name in _TABLES.split()),
+)
+_SCORED += tuple(f"figures/{name}.svg" for name in ("roc", "confusion*", "calibration", "curves"))
 _TRAINED = (
     *_SCORED,
     "split.csv",
@@ -26,13 +32,14 @@ _TRAINED = (
     "models/model.pt",
     "models/recipe.json",
 )
-FORMAT_1 = {  # what each command wrote before folders had a list
-    "predict": _PREDICTED,
+FORMAT_1 = {  # what each command wrote before folders had a list, besides its report and its files for each scan
+    "predict": ("predictions.csv",),
     "evaluate": _SCORED,
     "preprocess": ("qc.csv",),
     "demo": ("demo_cohort/**/*", "demo_runs/**/*"),
-    **dict.fromkeys(("train", "cv", "ablate"), (*_TRAINED, "gradcam/examples.json")),
+    **dict.fromkeys(("train", "cv", "ablate"), _TRAINED),
 }
+OF_A_SCAN = ("gradcam/{}.nii.gz", "gradcam/{}.png", "scan_reports/{}.html")
 
 
 def read_mark(folder: Path) -> dict[str, Any]:
@@ -43,16 +50,21 @@ def read_mark(folder: Path) -> dict[str, Any]:
     return {}
 
 
+def _rows(table: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader(table.read_text("utf-8", "replace").splitlines())) if table.is_file() else []
+
+
 def _format_1(folder: Path) -> Iterator[dict[str, Any]]:
     if not (mark := read_mark(folder)) or "format" in mark:
         return
     by = mark["command"]
-    for pattern in ("report.html", *FORMAT_1[by]):
-        for path in (*folder.glob(pattern), *folder.glob(f"earlier/*/{pattern}")):
+    for job in (*sorted(folder.glob("earlier/*")), folder):
+        scans = [safe_name(row.get("scan") or "") for row in _rows(job / "predictions.csv")]
+        paths = [path for pattern in ("report.html", *FORMAT_1[by]) for path in job.glob(pattern)]
+        for path in (*paths, *(job / name.format(scan) for scan in scans for name in OF_A_SCAN)):
             if path.is_file():
                 yield {"file": path.relative_to(folder).as_posix(), "by": by}
-    for table in (*folder.glob("earlier/*/qc.csv"), *folder.glob("qc.csv")) if by == "preprocess" else ():
-        for row in csv.DictReader(table.read_text("utf-8", "replace").splitlines()):
+        for row in _rows(job / "qc.csv") if by == "preprocess" else ():
             if row.get("output"):
                 yield {"file": row["output"], "by": by, "source": row["image"]}
 
@@ -63,17 +75,24 @@ def _lines(folder: Path) -> Iterator[Any]:
             yield json.loads(line)
 
 
+def _is_as_listed(path: Path, entry: dict[str, Any]) -> bool:
+    return path.is_file() and entry.get("size") in (None, path.stat().st_size)
+
+
 def listed(folder: Path) -> Entries:
     """The files that adstage wrote below a folder and that are still there, by their path from it.
 
-    An entry says ``by`` which command. An aligned scan also has its ``source``, as a path from the folder.
+    An entry says ``by`` which command. An aligned scan also has its ``source``, as a path from the folder. A
+    file whose ``size`` is no longer the listed one has been replaced, and is someone else's.
     """
     latest = {}
     for entry in _lines(folder) if (folder / LEDGER).is_file() else _format_1(folder):
         if isinstance(entry, dict) and isinstance(name := entry.get("file"), str):
             latest[name] = entry
     inside = (name for name in latest if ".." not in PurePosixPath(name).parts and not Path(name).anchor)
-    return {name: latest[name] for name in inside if latest[name].get("by") and (folder / name).is_file()}
+    return {
+        name: latest[name] for name in inside if latest[name].get("by") and _is_as_listed(folder / name, latest[name])
+    }
 
 
 class Ledger:
@@ -115,6 +134,10 @@ class Ledger:
     def free_file(self, stem: str, ending: str) -> Path:
         """Where to write a file whose name matters less: STEM~2 and so on, if someone else's is there."""
         return self.file(next(name for name in numbered(stem, ending) if not self.is_foreign(name)))
+
+    def seal(self, names: Iterable[str]) -> None:
+        """Note the sizes of finished files."""
+        self._append(*(self.own[name] | {"size": (self.path / name).stat().st_size} for name in names))
 
     def forget_absent(self) -> None:
         """Strike off what is gone or was never written, so that whoever next takes the name keeps their file."""

@@ -1,5 +1,6 @@
 import shutil
 
+import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,7 +12,7 @@ from adstage.cohort.scans import Scan
 from adstage.model.known import range_of
 from adstage.model.store import open_model
 from adstage.study.simulate import simulate_cohort
-from support import ROOT, SMALL, adstage, edited, metrics, predictions, probabilities, same_weights
+from support import ROOT, SMALL, adstage, edited, metrics, predictions, probabilities, same_weights, save
 
 SCORES = ["--model", "gscanet", "--epochs", 2, "--inputs", "scores", "--scores", "adas,sex,mmse", "--explain", 0]
 
@@ -28,6 +29,9 @@ SCORES = ["--model", "gscanet", "--epochs", 2, "--inputs", "scores", "--scores",
         ([20, 150, 300, 995, 996, 998], [20, 300]),
         ([0.2, 1.4, 888.8, -9999], [0.2, 1.4]),
         ([2400, 3900, 4800, 999], [2400, 4800]),
+        ([8, 12, 16, 20], [8, 20]),
+        ([0, 2, 6, 8], [0, 8]),
+        ([77, 90, 100], [77, 100]),
         ([9], [9, 9]),
     ],
 )
@@ -121,6 +125,24 @@ def test_other_people_under_the_same_ids_are_scored(xfasnet_run, tmp_path):
     others = simulate_cohort(tmp_path / "others", people=12, seed=9, spacing=4)
     adstage("evaluate", "--data", others, "--run", xfasnet_run, "--explain", 0, "--out", tmp_path / "out")
     assert metrics(tmp_path / "out")["n"] == 12
+
+
+def test_a_training_person_is_known_by_id_though_aligned_a_little_differently(shared, tmp_path, refused):
+    table = edited(shared / "oasis1" / "cohort.csv", tmp_path, lambda table: table.groupby("label").head(15))
+    adstage("train", "--data", table, "--out", tmp_path / "run", "--epochs", 1, "--explain", 0)
+
+    def shifted(path):
+        image, shift = nib.load(path), nib.affines.from_matvec(np.eye(3), [2, 0, -2])
+        return save(tmp_path / "shifted" / path.rpartition("/")[2], image.dataobj, shift @ image.affine)
+
+    seen = edited(
+        tmp_path / "run" / "split.csv",
+        tmp_path,
+        lambda t: t.assign(image=t["image"].map(shifted)).query("split != 'test'"),
+    )
+    assert "everyone in this cohort" in refused(
+        "evaluate", "--data", seen, "--run", tmp_path / "run", "--out", tmp_path / "out"
+    )
 
 
 def test_a_namesake_without_an_image_is_taken_to_be_the_same_person(run, tmp_path):

@@ -35,7 +35,8 @@ def brain(request, shared):
 
 def test_nothing_but_an_aligned_and_intact_t1w_is_prepared(brain, tmp_path):
     found = statuses(impostors(brain), brain.affine, tmp_path)
-    del found["patch of noise"]  # as bright as tissue, and caught in some brains only: a limit that the manual states
+    for name in ("patch of noise", "noisy amyloid PET"):  # caught in some brains only: limits that the manual states
+        del found[name]
     assert [name for name, status in found.items() if status == "ok" or "could not be" in status] == []
     assert "mask or a label map" in found["mask"]
     assert "not brighter" in found["inverted"]
@@ -102,10 +103,11 @@ def native(shared, tmp_path_factory):
     }
     for name, values in made.items():
         save(folder / "in" / f"{name}.nii", values.astype("f4"), head.affine)
+    coarse = head.coarser(4)  # at four fifths of its size, 3.2 mm
+    save(folder / "in" / "coarse.nii", coarse.data, np.diag([0.8, 0.8, 0.8, 1]) @ coarse.affine)
     save(folder / "in" / "small.nii", voxels, np.diag([0.6, 0.6, 0.6, 1]) @ head.affine)
     save(folder / "in" / "white.nii", template("wm").data, template().affine)
     (folder / "in" / "pet.nii.gz").symlink_to(shared.parent / "cases" / "amyloid_pet.nii.gz")
-    coarse = head.coarser(3)
     write_dicom(folder / "in" / "dicom", coarse.data.numpy(), coarse.affine, "AV45", modality="PT")
     adstage("predict", folder / "in", "--explain", 0, "--out", folder / "out", status=1)
     return predictions(folder / "out").fillna({"warnings": ""})
@@ -124,6 +126,10 @@ def native(shared, tmp_path_factory):
 def test_a_raw_scan_that_the_model_cannot_know_gets_its_cause(native, name, cause):
     assert cause in native["status"][name]
     assert np.isnan(native["p_impaired"][name])
+
+
+def test_a_small_heads_voxels_are_measured_before_it_is_scaled(native):
+    assert native["status"]["coarse"] == "ok"
 
 
 def test_a_gap_outside_the_models_region_is_a_warning(native):

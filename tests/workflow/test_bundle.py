@@ -102,10 +102,10 @@ def test_the_example_lists_describe_the_same_scans():
     assert table[["subject", "image", "label"]].values.tolist() == listed[["subject", "image", "label"]].values.tolist()
 
 
-@pytest.mark.parametrize("run", ["xfasnet", "gscanet"])
-def test_a_run_stored_in_format_1_still_gives_its_answers(tmp_path, run):
-    stored = ROOT / "tests" / "stored" / "format1"
-    adstage("evaluate", "--data", stored / "cohort.csv", "--run", stored / run, "--out", tmp_path)
+@pytest.mark.parametrize("run", ["format1/xfasnet", "format1/gscanet", "format2/gscanet"])
+def test_a_stored_run_still_gives_its_answers(tmp_path, run):
+    stored = ROOT / "tests" / "stored"
+    adstage("evaluate", "--data", stored / "format1" / "cohort.csv", "--run", stored / run, "--out", tmp_path)
     np.testing.assert_allclose(probabilities(tmp_path), probabilities(stored / run), atol=1e-4)
     assert metrics(tmp_path)["baselines"].keys() == metrics(stored / run)["baselines"].keys()
 

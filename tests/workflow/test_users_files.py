@@ -53,7 +53,7 @@ def test_predicting_twice_among_a_users_files_touches_none(predict, tmp_path):
 def test_a_name_that_was_ours_once_is_the_users_after(predict, cohort, tmp_path):
     predict(tmp_path)
     predict(tmp_path, cohort.parent / "t1" / "sim-002.nii.gz")
-    lost = plant(tmp_path, "gradcam/sim-001.nii.gz")
+    lost = plant(tmp_path, "gradcam/sim-001.nii.gz", "gradcam/sim-002.nii.gz")
     predict(tmp_path)
     assert lost() == []
 
@@ -119,16 +119,17 @@ def test_an_output_folder_of_format_1_is_taken_over(predict, classes):
     predict(folder, folder)
     (folder / LEDGER).unlink()
     (folder / MARK).write_text('{"command": "predict", "identity": "", "finished": true}')
-    lost = plant(folder, "models/mine.pt", "checkpoint.pt")
+    lost = plant(folder, "models/mine.pt", "checkpoint.pt", "scan_reports/notes.html", "gradcam/notes.txt")
     assert find_images(classes) == scans
     predict(folder, folder)
     assert (folder / "earlier" / "1" / "predictions.csv").is_file()
     assert (find_images(classes), lost()) == (scans, [])
 
 
-def test_the_cohort_command_replaces_only_its_own_unedited_files(classes, tmp_path):
+def test_the_cohort_command_replaces_only_its_own_unedited_files(classes, tmp_path, refused):
     command = ["cohort", classes, "--id-pattern", r"sim-\d+", "--out", tmp_path / "c.csv"]
-    lost = plant(tmp_path, "c_dropped.csv")
+    lost = plant(tmp_path, "c_dropped.csv", "mine.csv")
+    assert "would be overwritten" in refused(*command, "--out", tmp_path / "mine.csv")
     adstage(*command)
     edited = plant(tmp_path, "c_report.html")
     adstage(*command)

@@ -1,6 +1,7 @@
 """What could make a result look better than it is: one person under two names, and labels given away."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,11 @@ MIN_SIMILARITY, MIN_LEAD = 0.68, 0.3  # OASIS-1's rescans reach 0.9 or more, and
 MAX_STRANGERS_LEAD = 0.25
 
 
-def similarities_of(prints: np.ndarray) -> np.ndarray:
+def similarities_of(prints: np.ndarray, cohort: np.ndarray | None = None) -> np.ndarray:
     """Unit vectors whose products say how alike two images are in what sets them apart from the cohort."""
-    residual = prints.astype(np.float32)
-    residual -= residual.mean(0)
-    spread = residual.std(0)
-    residual /= spread + 0.5 * spread.mean() + 1e-9
+    cohort = prints if cohort is None else cohort
+    spread = cohort.std(0)
+    residual = ((prints - cohort.mean(0)) / (spread + 0.5 * spread.mean() + 1e-9)).reshape(len(prints), -1)
     np.tanh(residual, out=residual)
     residual /= np.linalg.norm(residual, axis=1, keepdims=True) + 1e-9
     return residual
@@ -49,15 +49,21 @@ def same_people(prints: np.ndarray, owners: Sequence[str]) -> set[tuple[str, str
 def likeness_of_namesakes(prints: np.ndarray, owners: Sequence[str], pairs: Sequence[tuple[str, str]]) -> np.ndarray:
     """For each pair of owners, how far their likeness leads that of the first one's fourth-nearest other owner.
 
-    It is 1 for copies, and 0 or less for most strangers.
+    It is 1 for copies, and 0 or less for most strangers. Two pipelines align one head a little differently, so the
+    first owner's images are also tried a voxel to every side.
     """
     names, owner = np.unique(owners, return_inverse=True)
-    vectors, leads = similarities_of(prints), []
-    for first, second in np.searchsorted(names, pairs).reshape(-1, 2):
-        alike = np.full(len(names), -1.0)
-        np.maximum.at(alike, owner, (vectors[owner == first] @ vectors.T).max(0))
-        usual = np.sort(np.delete(alike, [first, second]))[-NEIGHBOURS]
-        leads.append((alike[second] - usual) / (1 - usual + 1e-9))
+    firsts, seconds = np.searchsorted(names, pairs).reshape(-1, 2).T
+    asked, vectors = np.isin(owner, firsts), similarities_of(prints)
+    alike, axes = np.full((asked.sum(), len(prints)), -1, np.float32), tuple(range(1, prints.ndim))
+    for shift in product(*([-1, 0, 1] if side > 2 else [0] for side in prints.shape[1:])):
+        np.maximum(alike, similarities_of(np.roll(prints[asked], shift, axes), prints) @ vectors.T, out=alike)
+    leads = []
+    for first, second in zip(firsts, seconds, strict=True):
+        best = np.full(len(names), -1.0)
+        np.maximum.at(best, owner, alike[owner[asked] == first].max(0))
+        usual = np.sort(np.delete(best, [first, second]))[-NEIGHBOURS]
+        leads.append((best[second] - usual) / (1 - usual + 1e-9))
     return np.array(leads)
 
 

@@ -16,6 +16,7 @@ from adstage.errors import ScanError
 from adstage.features.layout import Layout
 from adstage.preprocess import gate, quality
 from adstage.preprocess.correction import bias_field, normalise, tissue_levels
+from adstage.preprocess.evidence import examine
 from adstage.preprocess.geometry import Volume, quantiles
 from adstage.preprocess.reading import read_picture
 from adstage.preprocess.t1 import Aligned
@@ -49,7 +50,7 @@ def admitted(aligned: Aligned, layout: Layout, image_kind: str) -> Aligned:
     quality.check_coverage(layout.region, aligned.field)
     if image_kind == T1W:
         return aligned.admitted(layout.region)
-    if not gate.objection(gate.examine(aligned.brain, aligned.field).figures):
+    if not gate.objection(examine(aligned.brain, aligned.field).figures):
         raise ScanError(f"this is a T1w, but the model reads images of the kind {image_kind!r}")
     return aligned
 

@@ -138,7 +138,15 @@ def _write(out: Path, kept: pd.DataFrame) -> list[Scan]:
             earlier = next(p for n in count(1) if not (p := out.with_stem(f"{out.stem}_earlier{n}")).exists())
             earlier.write_bytes(out.read_bytes())
             say(f"The earlier {out.name} is kept as {earlier.name}.")
+    Ledger(out.parent, "cohort").record(out.name)
     return scans
+
+
+def _check_replaceable(out: Path) -> None:
+    """A table is adstage's if it is listed, or if it has the two files beside it that release 0.1 wrote with one."""
+    beside = (out.with_name(f"{out.stem}_{name}") for name in ("dropped.csv", "report.html"))
+    if Ledger(out.parent, "cohort").is_foreign(out.name) and out.stat().st_size and not all(map(Path.exists, beside)):
+        raise InputError(f"{out} would be overwritten, and adstage did not write it. Choose another --out.")
 
 
 def build_cohort(
@@ -166,6 +174,7 @@ def build_cohort(
         re.compile(id_pattern or "")
     except re.error as error:
         raise InputError(f"--id-pattern is not a regular expression: {error}.") from error
+    _check_replaceable(target)
     download = _recognise(source, _tables(source, table, target), label, id_pattern, bool(table))
     scans = join(download, window)
     adni.refine_mci(scans)

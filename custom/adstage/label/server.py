@@ -75,7 +75,11 @@ def serve(*, studies: object, run_dir: object = None, port: int = 8000, space: s
         app = _guarded(port)
         del os.environ["MONAI_LABEL_CORS_ORIGINS"]  # the training process fails on it
         from monailabel.interfaces.utils.app import app_instance
+        from pydantic import ValidationError
 
-        app_instance()  # here a bad cohort.csv ends in one line; inside the server it would be a traceback
+        try:
+            app_instance()  # here a bad cohort.csv ends in one line; inside the server it would be a traceback
+        except (ValidationError, json.JSONDecodeError) as error:
+            raise InputError(f"{folder / 'datastore_v2.json'} is not MONAI Label's. Move it out of the way.") from error
         say(f"Serving {model.name} for {folder} at http://{HOST}:{port}")
         uvicorn.Server(uvicorn.Config(app, log_level="warning")).run(sockets=[listener])

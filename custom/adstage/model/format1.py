@@ -1,10 +1,13 @@
 """Opening a model of format 1, which did not record what it was trained on. Its folder is not changed."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
 
+from adstage.cohort.cohort import SEXES
+from adstage.cohort.tables import read_table
 from adstage.features.views import T1W, volume_views
 from adstage.model.known import Known, range_of
 from adstage.model.likeness import Likeness
@@ -23,11 +26,20 @@ def _holds_t1w(recipe: Recipe, sketches: np.ndarray) -> bool:
     return inside.sum() < 10 or np.corrcoef(sketches.mean(0, dtype=float)[inside], expected[inside])[0, 1] > 0
 
 
-def from_people(recipe: Recipe, people: People) -> Recipe:
-    """The recipe of a run, with what its people.npz tells."""
+def _sex_coding(folder: Path) -> str:
+    """From a run's split.csv, or a study's first fold's."""
+    for path in [*folder.glob("split.csv"), *folder.glob("folds/r0-f0/split.csv")]:
+        spelled = read_table(path, ["subject"]).text("sex").str.lower()
+        return "M or F" if 2 * spelled.isin(SEXES).sum() > spelled.ne("").sum() else "a number"
+    return ""
+
+
+def from_people(recipe: Recipe, people: People, folder: Path) -> Recipe:
+    """The recipe of a run, with what its people.npz and split.csv tell."""
     columns = zip(people.columns.tolist(), people.numbers.T, strict=True)
     held = {name: values[np.isfinite(values)].tolist() for name, values in columns if name in ("age", *recipe.scores)}
-    known = Known({name: range_of(name, values) for name, values in held.items() if values})
+    ranges = {name: range_of(name, values) for name, values in held.items() if values}
+    known = Known(ranges, _sex_coding(folder) if "sex" in recipe.scores else "")
     if not len(people.sketches):
         return replace(recipe, known=known)
     kind = recipe.image_kind

@@ -22,7 +22,13 @@ def _beyond(value: float, low: float, high: float) -> float:
 
 def _is_missing_code(value: float, low: float, high: float) -> bool:
     """Whether a value is spelled like a code, and lies too far from the others to be one of them."""
-    return bool(MISSING_CODE.fullmatch(f"{value:.10g}")) and (_beyond(value, low, high) > 0.25 or value < 0 <= low)
+    if not MISSING_CODE.fullmatch(f"{value:.10g}"):
+        return False
+    if value < 0:
+        return low >= 0 or _beyond(value, low, high) > 0.25
+    if value < 100:  # a real score is often 8 or 77, so such a code must lie above all others, and one digit far above
+        return value > high and _beyond(value, low, high) > (0.7 if value < 10 else 0.25)
+    return _beyond(value, low, high) > 0.25
 
 
 def range_of(name: str, values: Iterable[float]) -> list[float]:

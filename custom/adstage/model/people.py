@@ -85,7 +85,7 @@ class People:
     def _prints(self) -> np.ndarray:
         detail = self.sketches.astype(np.float32)
         detail -= gaussian_filter(detail, 1.5, axes=range(1, detail.ndim))
-        return detail.reshape(len(detail), -1)
+        return detail
 
     def twins(self, names: Sequence[str] | None = None) -> set[tuple[str, str]]:
         """Pairs of names, by default the subjects, under which one file or one head appears."""

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+from nibabel.affines import voxel_sizes
+
 from adstage.cohort.scans import Scan
 from adstage.preprocess.cache import Entry
-from adstage.preprocess.t1 import field_of
 
 
 @dataclass
@@ -28,7 +30,7 @@ class Prepared:
         """The longest side of the scan's own voxels; 0 for anything but a volume."""
         if self.image is None or self.scan.is_picture:
             return 0.0
-        return round(float(field_of(self.image.facts).spacing.max()), 2)
+        return round(float(voxel_sizes(np.array(self.image.facts["affine"])).max()), 2)
 
     @property
     def content(self) -> str:

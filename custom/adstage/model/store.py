@@ -139,8 +139,8 @@ def _read(folder: Path) -> tuple[Model, int]:
 
 
 def _upgraded(model: Model) -> Model:
-    if (people := People.load(model.folder)) is not None:
-        return replace(model, recipe=format1.from_people(model.recipe, people))
+    if model.folder and (people := People.load(model.folder)) is not None:
+        return replace(model, recipe=format1.from_people(model.recipe, people, model.folder))
     if model.recipe.scores:
         member = model.load().each_member()[0]
         return replace(model, recipe=format1.from_scaling(model.recipe, member.mean, member.scale))

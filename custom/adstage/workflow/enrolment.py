@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -181,6 +182,10 @@ def unseen_people(cohort: Cohort, prepared: Sequence[Prepared], model: Model, no
         known = np.isin([item.content for item in enrolled.items], seen.content)
         reason = "the model was trained or validated on this slice"
         notes.add(SHARED)
+    elif others := sorted({scan.subject for scan in compress(enrolled.scans, ~known)} & set(seen.subject)):
+        notes.add(
+            f"{len(others)} ids are training people's, but the images show others, who are scored: {some(others)}."
+        )
     if known.all():
         raise InputError(
             "The model was trained or validated on everyone in this cohort. Its own metrics.json is held out."

@@ -20,8 +20,9 @@ def check_inherited(options: Mapping[str, tuple[Any, Any]]) -> None:
     for name, (asked, inherited) in options.items():
         if asked is not None and asked != inherited:
             shown = some(as_list(inherited), 9) if isinstance(inherited, list) else inherited
+            shown = "another value" if shown is None else shown or "none"
             raise InputError(
-                f"--{name} differs from the model in --init_from, which has {shown or 'none'}. "
+                f"--{name} differs from the model in --init_from, which has {shown}. "
                 f"Fine-tuning keeps the network and its inputs: drop --{name}, or --init_from."
             )
 

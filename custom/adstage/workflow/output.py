@@ -97,6 +97,13 @@ class OutputFolder(Ledger):
             mark = {"command": self.command, "identity": identity, "format": 2}
             write_json(self.path / MARK, mark | {"finished": False})
             yield
+            self.reload()
+            fixed = ("report.html", *FIXED_NAMES[self.command])  # one of these that a user edits is still a result
+            self.seal(
+                name
+                for name, entry in self.own.items()
+                if "size" not in entry and name not in fixed and self.command != "demo"
+            )
             write_json(self.path / MARK, mark | {"finished": True})
         finally:
             with suppress(OSError):
