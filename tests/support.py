@@ -58,13 +58,25 @@ def edited(cohort, folder, change=lambda table: table):
     return folder / "edited.csv"
 
 
+def make(folder, files):
+    for name, text in files.items() if isinstance(files, dict) else dict.fromkeys(files, "").items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def imported(folder, out, *words):
+    adstage("cohort", folder, "--out", out / "cohort.csv", *words)
+    return [pd.read_csv(out / name, dtype=str, keep_default_na=False) for name in ("cohort.csv", "cohort_dropped.csv")]
+
+
 def save(path, voxels, affine=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     nib.save(nib.Nifti1Image(np.asarray(voxels), np.eye(4) if affine is None else affine), path)
     return path
 
 
-def write_dicom(folder, voxels, affine, description, *, number=1, study="1.2.3", tr=2.3, skip=(), modality="MR"):
+def write_dicom(folder, voxels, affine, description, *, number=1, study="1.2.3", tr=2.3, skip=(), **tags):
     """An axial series from a volume or a run in right, anterior, superior order, with an invented identity."""
     folder.mkdir(parents=True, exist_ok=True)
     series, run = generate_uid(), voxels.reshape(*voxels.shape[:3], -1)
@@ -75,7 +87,7 @@ def write_dicom(folder, voxels, affine, description, *, number=1, study="1.2.3",
         meta.MediaStorageSOPClassUID, meta.TransferSyntaxUID = MRImageStorage, ExplicitVRLittleEndian
         meta.MediaStorageSOPInstanceUID = generate_uid()
         d = FileDataset("", {}, file_meta=meta, preamble=bytes(128), is_implicit_VR=False)
-        d.SOPClassUID, d.SOPInstanceUID, d.Modality = MRImageStorage, meta.MediaStorageSOPInstanceUID, modality
+        d.SOPClassUID, d.SOPInstanceUID, d.Modality = MRImageStorage, meta.MediaStorageSOPInstanceUID, "MR"
         d.PatientName, d.PatientID, d.StudyDate, d.StudyTime = "SECRETNAME", "SECRETID", "19990817", "120000"
         d.StudyInstanceUID, d.SeriesInstanceUID, d.SeriesNumber, d.InstanceNumber = study, series, number, instance
         d.SeriesDescription, d.ImageType = f"{description} SECRETNAME", ["ORIGINAL", "PRIMARY"]
@@ -86,5 +98,6 @@ def write_dicom(folder, voxels, affine, description, *, number=1, study="1.2.3",
         d.SamplesPerPixel, d.PhotometricInterpretation, d.PixelRepresentation = 1, "MONOCHROME2", 0
         d.BitsAllocated, d.BitsStored, d.HighBit = 16, 16, 15
         d.PixelData = run[:, :, z, t].T.clip(0).astype("<u2").tobytes()
-        d.save_as(folder / f"{instance * 7919 % 100003}.dcm", write_like_original=False)
+        d.update(tags)
+        d.save_as(folder / f"{number}_{instance * 7919 % 100003}.dcm", write_like_original=False)
     return folder

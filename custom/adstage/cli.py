@@ -43,7 +43,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--development": {"action": "store_true", "help": "state in the outputs that the recipe was tuned on this cohort"},
     "--compare": {"help": "other networks: resnet,densenet,senet,efficientnet,vit,vgg, or overlay files"},
     "--table": {"nargs": "+", "action": "extend", "metavar": "FILE", "help": "default: the tables in FOLDER"},
-    "--label": {"metavar": "COLUMN", "help": "take the classes from this column"},
+    "--label": {"metavar": "COLUMN", "help": "take the classes from this column, or conversion with --within"},
+    "--within": {"type": float, "metavar": "MONTHS", "help": "the time in which MCI does or does not become dementia"},
+    "--prefer": {"action": "append", "metavar": "REGEX", "help": "of a visit's images, take those whose path matches"},
     "--min-age": {"type": float},
     "--max-age": {"type": float},
     "--sites": {"help": "keep only these sites"},
@@ -60,7 +62,10 @@ TRAINING = (
     "--data --out --model --epochs --inputs --scores --classes --visits --space --image-kind --seed --overlay --atlas "
     "--scheduler"
 )
-CHOOSING = "--table --classes --label --min-age --max-age --sites --without-sites --window --space --id-pattern"
+CHOOSING = (
+    "--table --classes --label --within --prefer --min-age --max-age --sites --without-sites --window --space "
+    "--id-pattern"
+)
 COMMANDS = {  # the config or function that does the work, the options, and what it is for
     "demo": ("study.demo:demo", "--out --people --epochs", "train and apply both networks on simulated data"),
     "cohort": ("importers.build:build_cohort", f"FOLDER --out {CHOOSING}", "make a cohort table from a download"),

@@ -1,5 +1,7 @@
 import openpyxl
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from adstage.cohort import tables
 from adstage.cohort.classes import order_classes
@@ -101,3 +103,33 @@ def test_usual_class_names_order_themselves():
     stages = ["NonDemented", "VeryMildDemented", "MildDemented", "ModerateDemented"]
     assert order_classes(sorted(stages)) == stages
     assert order_classes(["AD", "LMCI", "CN", "EMCI"]) == ["CN", "EMCI", "LMCI", "AD"]
+
+
+@pytest.mark.parametrize("stray", [[2], [2, 6], [7]])
+def test_a_quote_that_is_never_closed_is_refused_by_row(tmp_path, stray):
+    rows = [f"p{n},{n}.nii,CN,{chr(34) * (n in stray)}fine" for n in range(2, 10)]
+    (tmp_path / "c.csv").write_text("\n".join(["subject,image,label,note", *rows]))
+    with pytest.raises(InputError, match=f"row {stray[0]}: a quote"):
+        load_cohort(tmp_path / "c.csv")
+
+
+def test_a_note_of_several_lines_is_no_stray_quote(read):
+    assert len(read('subject,image,label,note\na,b.nii,CN,"seen twice,\nthen moved"\nb,c.nii,AD,\n')) == 2
+
+
+@pytest.mark.parametrize(
+    ("label", "encoding"), [("尽郊甲碧", "utf-8"), ("轻度认知障碍", "gbk"), ("正常", "gbk"), ("saudável", "cp1252")]
+)
+def test_a_short_table_keeps_its_letters(read, label, encoding):
+    assert read(f"subject,image,label\na,b.nii,{label}\n".encode(encoding))[0][2] == label
+
+
+@given(st.text(st.characters(categories=["Lo"]), min_size=1, max_size=5))
+def test_valid_utf_8_is_read_as_utf_8(tmp_path_factory, text):
+    (path := tmp_path_factory.mktemp("text") / "c.csv").write_bytes(f"subject,label\na,{text}\n".encode())
+    assert tables.read_table(path, ["subject"]).cells["label"].item() == text
+
+
+def test_a_number_is_one_class_however_it_is_written(read):
+    found = read("subject;image;label\na;b.nii;1\nb;c.nii;1.0\nc;é 1.nii;0,50\n")
+    assert [row[2] for row in found] == ["1", "1", "0.5"]

@@ -8,19 +8,7 @@ from PIL import Image
 
 from adstage.preprocess.atlas import load_atlas
 from adstage.study.simulate import simulated_brain, simulated_series
-from support import SMALL, adstage, metrics, save, write_dicom
-
-
-def make(folder, files):
-    for name, text in files.items() if isinstance(files, dict) else dict.fromkeys(files, "").items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return folder
-
-
-def imported(folder, out, *words):
-    adstage("cohort", folder, "--out", out / "cohort.csv", *words)
-    return [pd.read_csv(out / name, dtype=str, keep_default_na=False) for name in ("cohort.csv", "cohort_dropped.csv")]
+from support import SMALL, adstage, imported, make, metrics, save, write_dicom
 
 
 @pytest.mark.parametrize("size", [None, (128, 128)])

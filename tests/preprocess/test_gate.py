@@ -108,7 +108,7 @@ def native(shared, tmp_path_factory):
     save(folder / "in" / "small.nii", voxels, np.diag([0.6, 0.6, 0.6, 1]) @ head.affine)
     save(folder / "in" / "white.nii", template("wm").data, template().affine)
     (folder / "in" / "pet.nii.gz").symlink_to(shared.parent / "cases" / "amyloid_pet.nii.gz")
-    write_dicom(folder / "in" / "dicom", coarse.data.numpy(), coarse.affine, "AV45", modality="PT")
+    write_dicom(folder / "in" / "dicom", coarse.data.numpy(), coarse.affine, "AV45", Modality="PT")
     adstage("predict", folder / "in", "--explain", 0, "--out", folder / "out", status=1)
     return predictions(folder / "out").fillna({"warnings": ""})
 

@@ -99,7 +99,8 @@ def test_an_enhanced_multiframe_file_keeps_its_geometry(tmp_path):
     positions = [
         frame.PlanePositionSequence[0].ImagePositionPatient for frame in header.PerFrameFunctionalGroupsSequence
     ]
-    grid = read_volume(tmp_path).volume.grid
+    grid = read_volume(tmp_path / "frames.dcm").volume.grid
+    assert read_volume(tmp_path).volume.grid.shape == grid.shape
     voxels = nib.affines.apply_affine(np.linalg.inv(grid.affine), np.array(positions, float) * [-1, -1, 1])
     np.testing.assert_allclose(voxels, voxels.round(), atol=0.01)
     assert sorted(np.ptp(voxels.round(), axis=0)) == [0, 0, len(positions) - 1]

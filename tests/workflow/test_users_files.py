@@ -4,7 +4,7 @@ import shutil
 import pandas as pd
 import pytest
 
-from adstage.cohort.scans import find_images
+from adstage.cohort.discovery import find_images
 from adstage.ledger import LEDGER, MARK
 from support import SMALL, adstage, predictions
 

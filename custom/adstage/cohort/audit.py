@@ -1,7 +1,7 @@
 """What could make a result look better than it is: one person under two names, and labels given away."""
 
 from collections.abc import Mapping, Sequence
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,10 @@ def similarities_of(prints: np.ndarray, cohort: np.ndarray | None = None) -> np.
     return residual
 
 
-def same_people(prints: np.ndarray, owners: Sequence[str]) -> set[tuple[str, str]]:
-    """Pairs of owners with an image of the same head.
+def same_people(
+    prints: np.ndarray, owners: Sequence[str], flips: Sequence[tuple[int, ...]] = ()
+) -> set[tuple[str, str]]:
+    """Pairs of owners with an image of the same head, as it is or after one of ``flips``, which name axes.
 
     A match must be close, and far closer than the fourth-nearest other owner, so that a group of people who are all
     alike raises no alarm.
@@ -34,15 +36,16 @@ def same_people(prints: np.ndarray, owners: Sequence[str]) -> set[tuple[str, str
     names, owner = np.unique(owners, return_inverse=True)
     if len(names) < MIN_PEOPLE:
         return set()
-    vectors, owner, pairs = similarities_of(prints)[np.argsort(owner)], np.sort(owner), set()
-    firsts = np.searchsorted(owner, np.arange(len(names)))
-    for start in range(0, len(vectors), 1024):
-        alike = np.maximum.reduceat(vectors[start : start + 1024] @ vectors.T, firsts, axis=1)
-        alike[np.arange(len(alike)), owner[start : start + 1024]] = -1
-        usual = np.partition(alike, -NEIGHBOURS, axis=1)[:, -NEIGHBOURS, None]
-        for row, column in np.argwhere(alike > np.maximum(MIN_SIMILARITY, usual + MIN_LEAD * (1 - usual))):
-            a, b = sorted((str(names[owner[start + row]]), str(names[column])))
-            pairs.add((a, b))
+    prints, owner, pairs = prints[np.argsort(owner)], np.sort(owner), set()
+    vectors, firsts = similarities_of(prints), np.searchsorted(owner, np.arange(len(names)))
+    for turned in chain([vectors], (similarities_of(np.flip(prints, axes), prints) for axes in flips)):
+        for start in range(0, len(vectors), 1024):
+            alike = np.maximum.reduceat(turned[start : start + 1024] @ vectors.T, firsts, axis=1)
+            alike[np.arange(len(alike)), owner[start : start + 1024]] = -1
+            usual = np.partition(alike, -NEIGHBOURS, axis=1)[:, -NEIGHBOURS, None]
+            for row, column in np.argwhere(alike > np.maximum(MIN_SIMILARITY, usual + MIN_LEAD * (1 - usual))):
+                a, b = sorted((str(names[owner[start + row]]), str(names[column])))
+                pairs.add((a, b))
     return pairs
 
 

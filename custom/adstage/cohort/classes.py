@@ -10,9 +10,9 @@ STAGES = (
     "cn nc nl hc control controls healthy normal nondemented notdemented nodementia noimpairment unimpaired "
     "cognitivelynormal negative",
     "smc scd",
-    "emci smci",
+    "emci smci stable",
     "mci verymild verymilddemented verymilddementia verymildimpairment",
-    "lmci pmci",
+    "lmci pmci progressive",
     "mild milddemented milddementia mildimpairment",
     "moderate moderatedemented moderatedementia moderateimpairment",
     "ad alzheimer alzheimers alzheimersdisease dementia demented impaired patient patients case positive",

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,9 +11,11 @@ from typing import Any
 
 import pandas as pd
 
-from adstage.cohort.scans import Scan, find_t1_scans, is_picture, unique_names
+from adstage.cohort.discovery import find_t1_scans
+from adstage.cohort.scans import Scan, is_picture, unique_names
 from adstage.cohort.splits import check_supplied_split
 from adstage.cohort.tables import Table, is_table, key, read_content, read_table
+from adstage.cohort.visits import in_order
 from adstage.errors import InputError
 from adstage.files import as_path
 
@@ -27,6 +28,7 @@ RANGES = {
     "age": ("age", 0, 120),
     "tr": ("the repetition time in seconds", 0.1, 10),
 }
+ASK_FOR_DATES = "Fill in the date column, name visits such as bl and m12, or use --visits all."
 SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 SEXES = {"m": 1.0, "male": 1.0, "man": 1.0, "f": 0.0, "female": 0.0, "woman": 0.0}
 
@@ -92,16 +94,44 @@ def _numbers(table: Table) -> pd.DataFrame:
     return pd.DataFrame(columns, table.cells.index)
 
 
-def _one_spelling(names: pd.Series) -> pd.Series:
+def one_spelling(names: pd.Series) -> pd.Series:
     """Names that differ only in letter case, width or a final full stop, all in their commonest spelling."""
     plain = names.str.normalize("NFKC").str.lower().str.removesuffix(".")
-    return plain.map(names.groupby(plain).agg(lambda spellings: Counter(spellings).most_common(1)[0][0]))
+    counts = Counter(zip(plain, names, strict=True))
+    usual = dict(sorted(counts, key=lambda pair: (counts[pair], pair)))  # the last of each stays
+    return plain.map(usual).astype(str)
 
 
-def visit_order(visit: str) -> tuple[int, list[float]]:
-    """Sorts screening and baseline first, then by the numbers in a visit's name: m6 before m12."""
-    first = visit.lower() in ("sc", "scmri", "screening", "bl", "baseline", "init")
-    return not first, [float(number) for number in re.findall(r"\d+(?:\.\d+)?", visit)] or [float("inf")]
+def class_names(labels: pd.Series) -> pd.Series:
+    """Labels in one spelling each, a number's included: 1.0 is 1, and 0,50 is 0.5."""
+    numeric = labels.str.fullmatch(r"-?\d+[.,]\d+")
+    plain = labels.str.replace(",", ".").str.replace(r"\.?0*$", "", regex=True)
+    return one_spelling(labels.mask(numeric, plain))
+
+
+def _in_time(rows: pd.DataFrame, slices: pd.Series) -> pd.DataFrame:
+    """The rows by person, time and slice. ``unordered`` marks the people whose first scan is not certain."""
+    people = defaultdict(list)
+    for row, subject, *facts in zip(
+        rows.index, *(rows[c] for c in ("subject", "visit", "date", "label")), slices, strict=True
+    ):
+        people[subject].append((row, *facts))
+    order, unordered = [], set()
+    for subject, own in people.items():
+        numbers, visits, dates, labels, places = zip(*own, strict=True)
+        times, certain = in_order(visits, dates) if len(own) > 1 else ([()], True)
+        order += [numbers[index] for index in sorted(range(len(own)), key=lambda index: (times[index], places[index]))]
+        first = {label for label, time in zip(labels, times, strict=True) if label and time == min(times)}
+        if not certain or len(first) > 1:
+            unordered.add(subject)
+    rows = rows.loc[order]
+    rows.attrs["unordered"] = unordered
+    return rows
+
+
+def _by_row(frame: pd.DataFrame) -> dict[Any, dict[str, Any]]:
+    names, values = list(frame.columns), frame.to_numpy(object).tolist()
+    return {row: dict(zip(names, cells, strict=True)) for row, cells in zip(frame.index, values, strict=True)}
 
 
 def _tidy(table: Table) -> pd.DataFrame:
@@ -112,31 +142,26 @@ def _tidy(table: Table) -> pd.DataFrame:
             os.path.normpath(table.path.parent / os.path.expanduser(cell.replace("\\", "/"))) if cell else ""
             for cell in table.text(column)
         ]
-    rows["subject"] = _one_spelling(table.cells.get("subject", table.text()))
-    rows["label"] = _one_spelling(table.text("label"))
+    rows["subject"] = one_spelling(table.cells.get("subject", table.text()))
+    rows["label"] = class_names(table.text("label"))
     rows["space"] = _choice(table, "space", {"native": "native", "mni": "mni"})
     rows["split"] = _choice(table, "split", SPLITS)
     rows["scan"], rows["visit"], rows["site"] = table.text("scan"), table.text("visit"), table.text("site")
     rows["date"] = table.dates("date").dt.strftime("%Y-%m-%d").fillna("")
-    if (twice := rows["image"].duplicated() & (rows["image"] != "")).any():
+    other_run = (rows["bold"] != "") & ~rows.duplicated(["image", "bold"])  # fMRIPrep makes one T1w for all sessions
+    shared = other_run & rows.duplicated(["image", "subject"])
+    if (twice := rows["image"].duplicated() & (rows["image"] != "") & ~shared).any():
         row = twice.idxmax()
         first = (rows["image"] == rows["image"][row]).idxmax()
         people = " and ".join(dict.fromkeys(rows["subject"][[first, row]]))
         raise table.fault(row, f"{table.cells['image'][row]} is already in row {first} ({people}). Remove one.")
-    dated = (rows["date"] != "").groupby(rows["subject"]).transform("all")
-    when = zip(
-        rows["date"].where(dated, ""), map(visit_order, rows["visit"]), table.numbers("slice").fillna(0), strict=True
-    )
-    order, person = (
-        dict(zip(rows.index, when, strict=True)),
-        dict(zip(rows.index, pd.factorize(rows["subject"])[0], strict=True)),
-    )
-    return rows.loc[sorted(rows.index, key=lambda row: (person[row], order[row]))]
+    return _in_time(rows, table.numbers("slice").fillna(0))
 
 
 def _scans(table: Table, space: str, each_picture: bool) -> list[Scan]:
-    rows = _tidy(table).to_dict("index")
-    numbers = _numbers(table).to_dict("index")
+    tidy = _tidy(table)
+    rows, unordered = _by_row(tidy), tidy.attrs["unordered"]
+    numbers = _by_row(_numbers(table))
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for number, row in rows.items():
         stacked = is_picture(Path(row["image"])) and not each_picture and (row["scan"] or row["subject"])
@@ -160,7 +185,9 @@ def _scans(table: Table, space: str, each_picture: bool) -> list[Scan]:
         name = named or ("_".join(filter(None, (row["subject"], row["visit"]))) if by_person else "")
         known = {column: value for column, value in numbers[members[0]].items() if value == value}
         scan = Scan(name, row["subject"], images, row["label"], row["space"] or space, row["split"], **files)
-        scans.append(replace(scan, cells=row, numbers=known, rows=tuple(members)))
+        scans.append(
+            replace(scan, cells=row, numbers=known, rows=tuple(members), ordered=row["subject"] not in unordered)
+        )
         sources.append(images[0] if images else table.path)
     return _named(scans, sources)
 
@@ -211,6 +238,8 @@ def load_cohort(data: object, *, visits: str = "baseline", split: str = "person"
         for row, file in named + [(scan.rows[0], f) for f in (scan.bold, scan.confounds, scan.timeseries) if f]:
             if not file.exists():
                 raise table.fault(row, f"{file} does not exist. Paths are relative to the table.")
+        if visits == "baseline" and split != "slice" and scan.label and scan.subject in seen and not scan.ordered:
+            raise table.fault(scan.rows[0], f"nothing says which scan of {scan.subject} came first. {ASK_FOR_DATES}")
         if not scan.label:
             set_aside.append((scan, "no label"))
         elif visits == "baseline" and split != "slice" and scan.subject in seen:
@@ -221,7 +250,7 @@ def load_cohort(data: object, *, visits: str = "baseline", split: str = "person"
     return Cohort(kept, table, set_aside)
 
 
-def find_scans(data: object, *, space: str = "native") -> Cohort:
+def find_scans(data: object, *, space: str = "native", any_kind: bool = False) -> Cohort:
     """Scans to assess, from any mix of scans, folders and tables. Labels and people are optional."""
     inputs: Sequence[object] = data if isinstance(data, list | tuple) else [] if data is None else [data]
     scans, bare, table = [], [], None
@@ -233,7 +262,7 @@ def find_scans(data: object, *, space: str = "native") -> Cohort:
             if not path.exists() and len(inputs) == 1:
                 raise InputError(f"{path} does not exist.")
             bare.append(path)
-        elif found := list(find_t1_scans(path)):
+        elif found := find_t1_scans(path, any_kind=any_kind):
             bare += found
         else:
             raise InputError(f"{path} holds no scans (NIfTI, Analyze, MGZ, NRRD, MetaImage, DICOM or pictures).")

@@ -6,14 +6,14 @@ import io
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import pandas as pd
+from bs4 import UnicodeDammit
 
 from adstage.errors import InputError
 from adstage.files import FORMULA
@@ -58,6 +58,8 @@ class Table:
     def numbers(self, *names: str) -> pd.Series:
         """Numbers with a decimal point or comma; NaN where missing."""
         text = self.text(*names).str.replace("\u2212", "-")
+        if key(str(text.name)).startswith("age"):  # BIDS hides great ages as 89+, and others as >89
+            text = text.str.replace(r"^(?:>=? ?(89|90)|(89|90) ?\+)$", r"\1\2", regex=True)
         doubtful = text.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}")
         if doubtful.any() and not (text.str.contains(",") & ~doubtful).any():
             row = doubtful.idxmax()
@@ -133,9 +135,9 @@ def _readings(path: Path, most_rows: int) -> Iterator[Iterator[list[str]]]:
         return
     if content.count(b"\n") > 2 * most_rows + TITLE_ROWS:  # some programs leave an empty line after each row
         raise InputError(f"{path.name} is over the limit of {most_rows:,} rows.")
-    text = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    text = UnicodeDammit(content, user_encodings=["utf-8", "gb2312", "cp1252"]).unicode_markup
     for delimiter in ",;\t| ":
-        yield csv.reader(io.StringIO(str(text or ""), newline=""), delimiter=delimiter, skipinitialspace=True)
+        yield csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
 
 
 def _plain(cell: str) -> str:
@@ -164,8 +166,13 @@ def read_matrix(path: Path) -> pd.DataFrame:
     return pd.DataFrame(values.to_numpy().reshape(body.shape), columns=names)
 
 
-def read_table(path: Path, known: Collection[str]) -> Table:
-    """Read a table whose header is the early row that names most of the ``known`` columns."""
+def _swallows_rows(cell: str, columns: int) -> bool:
+    """Whether a cell holds whole rows, as it does after a quote that is never closed."""
+    return any(line.count(mark) >= max(columns - 1, 1) for line in cell.splitlines()[1:] for mark in ",;\t|")
+
+
+def _records(path: Path, known: Collection[str]) -> tuple[list[str], dict[int, list[str]]]:
+    """The columns' names, and each row's cells by its number."""
     try:
         options = [(list(islice(rows, TITLE_ROWS)), rows) for rows in _readings(path, MAX_ROWS)]
         headers = [
@@ -178,7 +185,9 @@ def read_table(path: Path, known: Collection[str]) -> Table:
             raise InputError(f"{path.name} has no header row with columns such as {', '.join(list(known)[:3])}.")
         top, rest = options[option]
         rows = top[line + 1 :] + list(islice(rest, MAX_ROWS + 1))
-    except (csv.Error, zipfile.BadZipFile, zlib.error, EOFError, KeyError, SyntaxError) as error:
+    except csv.Error as error:
+        raise InputError(f"{path.name} is not a readable table, or has a quote that is never closed.") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, SyntaxError) as error:
         raise InputError(f"{path.name} is not a readable table. Save it as CSV or xlsx.") from error
     if len(rows) > MAX_ROWS:
         raise InputError(f"{path.name} is over the limit of {MAX_ROWS:,} rows.")
@@ -189,10 +198,29 @@ def read_table(path: Path, known: Collection[str]) -> Table:
     records = {}
     for number, row in enumerate(rows, line + 2):
         cells = [_plain(cell) for cell in row]
+        if path.suffix.lower() != ".xlsx" and any(not c.isprintable() and _swallows_rows(c, len(names)) for c in cells):
+            raise InputError(f'{path.name}, row {number}: a quote (") is never closed, so later rows are lost in it.')
         if any(cells[len(names) :]):
             raise InputError(f"{path.name}, row {number}: it has more cells than the header. Quote text with commas.")
         if any(cells) and row != top[line]:
             records[number] = cells[: len(names)] + [""] * (len(names) - len(cells))
-    names = [f"{name}_{place}" if name and name in names[:place] else name for place, name in enumerate(names)]
+    return [f"{name}_{place}" if name and name in names[:place] else name for place, name in enumerate(names)], records
+
+
+def read_table(path: Path, known: Collection[str]) -> Table:
+    """Read a table whose header is the early row that names most of the ``known`` columns."""
+    names, records = _records(path, known)
     frame = pd.DataFrame(list(records.values()), list(records), names, dtype=str)
     return Table(path, frame.loc[:, frame.columns != ""])
+
+
+def read_tables(paths: Mapping[str, Path], known: Collection[str], *, column: str, name: Path) -> Table:
+    """Many small tables as one, called ``name``. ``column`` holds the key of each row's file."""
+    rows = {}
+    for owner, path in paths.items():
+        names, records = _records(path, known)
+        for number, cells in records.items():
+            rows[f"{number} of {path.name}"] = dict(zip(names, cells, strict=True)) | {column: owner}
+    return Table(
+        name, pd.DataFrame(list(rows.values()), list(rows), dtype=str).fillna("").drop(columns="", errors="ignore")
+    )

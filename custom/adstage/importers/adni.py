@@ -1,129 +1,94 @@
-"""An ADNI download, with ADNIMERGE or the DXSUM, MMSE and CDR tables, and optionally the image list."""
+"""An ADNI download, as IDA gives it or as Clinica converts it, with ADNI's tables."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from adstage.cohort.scans import NOT_T1_NAME, T1_NAME
+from adstage.cohort.ranking import Candidate
 from adstage.cohort.tables import Table
-from adstage.importers.join import Download, days, facts_of, first_match
+from adstage.cohort.visits import visit_key
+from adstage.importers import adni_tables, bids
+from adstage.importers.adni_tables import PERSON, AdniTables
+from adstage.importers.join import Download, first_match
 
-COLUMNS = ("rid", "ptid", "examdate", "visdate", "dx_bl", "mmscore", "image_data_id", "image_id", "acq_date")
-PERSON = r"(\d{3})_S_(\d{4,5})(?!\d)"
-DATES = (r"^(\d{4})-(\d\d)-(\d\d)_\d\d", r"_((?:19|20)\d\d)(\d\d)(\d\d)\d{6,}_")
+CONVERTED = r"ADNI(\d{3})S(\d{4,5})(?!\d)"
+DATE_FOLDER = r"^(\d{4}-\d\d-\d\d)_(\d\d)_(\d\d)"
 IMAGE_IDS = (r"_I(\d+)\.", r"^I(\d+)$")
+SERIES_IN_NAME = r"_MR_(.+?)_+br_"  # what follows is when the file was processed, not when the scan was taken
+CORRECTIONS = re.compile(r"GradWarp|B1(?:.Correction)?|N3m?|Scaled(?!_2)")
 RESTING = re.compile(r"rest|fcmri|fmri|bold", re.I)
-DIAGNOSES = {
-    "cn": "CN",
-    "nl": "CN",
-    "smc": "CN",
-    "mci": "MCI",
-    "emci": "MCI",
-    "lmci": "MCI",
-    "dementia": "AD",
-    "ad": "AD",
-}
-DIAGNOSES |= {"1": "CN", "2": "MCI", "3": "AD"}
-CHANGES = {code: name for name, codes in {"CN": "179", "MCI": "248", "AD": "356"}.items() for code in codes}
+ADNI_3 = "2016-08"  # since then the accelerated T1w is the standard one
 SAME_VISIT_DAYS = 30
 
 
-def _diagnosis(table: Table) -> pd.Series:
-    found = table.text("dxchange").str.removesuffix(".0").map(CHANGES)
-    for column in ("dxcurren", "diagnosis", "dx"):  # old files write a conversion as "MCI to Dementia"
-        named = table.text(column).str.lower().str.removesuffix(".0").str.replace(r".* to ", "", regex=True)
-        found = named.map(DIAGNOSES).astype(object).fillna(found)
-    return found
+def _series(path: Path, folder: Path, person: str) -> str:
+    """The series' name: the folder below the person's, or else the middle of the file's name."""
+    parts = path.parts[len(folder.parts) - 1 :]
+    if person in parts[:-2] and not re.match(DATE_FOLDER, below := parts[parts.index(person) + 1]):
+        return below
+    return named[1] if (named := re.search(SERIES_IN_NAME, path.name, re.I)) else path.name.replace(person, "")
 
 
-def _facts(table: Table) -> list[pd.DataFrame]:
-    table = replace(table, cells=table.cells.mask(table.cells.isin(["-1", "-4", "-1.0", "-4.0"]), ""))
-    roster = table.text("ptid", "subject", "subject_id").str.extract(PERSON)[1].fillna(table.text("rid"))
-    enrolled = table.text("dx_bl", "research_group", "group").str.upper()
-    sex = table.text("ptgender", "sex").replace({"1": "M", "2": "F"}).str[:1].str.upper()
-    day = days(table.dates("examdate").fillna(table.dates("visdate")))
-    first = days(table.dates("examdate_bl")).fillna(day.groupby(roster).transform("min"))
-    born = first - 365.25 * table.numbers("age")  # ADNIMERGE's AGE is the age at baseline
-    people = facts_of(table, roster, sex=sex, born=born, baseline=enrolled.where(enrolled.isin(["EMCI", "LMCI"])))
-    if "examdate" not in table and "visdate" not in table:
-        day = days(table.dates("acq_date", "study_date", "image_date", month_first=True))
-        return [
-            people.groupby("person", as_index=False).first(),
-            facts_of(table, roster, day=day, age=table.numbers("age")),
-        ]
-    label = _diagnosis(table)
-    visits = facts_of(
-        table,
-        roster,
-        day=day,
-        label=label,
-        visit=table.text("viscode2", "viscode").where(label.notna()),
-        mmse=table.numbers("mmse", "mmscore"),
-        cdr_sb=table.numbers("cdrsb").fillna(_sum_of_boxes(table)),
-    )
-    return [people.groupby("person", as_index=False).first(), visits]
-
-
-def _sum_of_boxes(table: Table) -> pd.Series:
-    boxes = ("cdmemory", "cdorient", "cdjudge", "cdcommun", "cdhome", "cdcare")
-    return pd.concat([table.numbers(box) for box in boxes], axis=1).sum(axis=1, skipna=False)
-
-
-def _image_list(tables: Sequence[Table]) -> dict[str, tuple[Any, str]]:
-    """The date and description of each image id."""
-    listed: dict[str, tuple[Any, str]] = {}
-    for table in tables:
-        if "image_data_id" in table or "image_id" in table:
-            dates = table.dates("acq_date", "study_date", "image_date", month_first=True)
-            ids, words = (
-                table.text("image_data_id", "image_id").str.lstrip("I"),
-                table.text("description", "image_description"),
-            )
-            listed |= dict(zip(ids, zip(dates, words, strict=True), strict=True))
-    return listed
-
-
-def _scan(path: Path, folder: Path, listed: dict[str, tuple[Any, str]]) -> dict[str, Any]:
-    person, dated, image = (first_match(patterns, path, folder) for patterns in ([PERSON], DATES, IMAGE_IDS))
+def _downloaded(path: Path, folder: Path, tables: AdniTables) -> dict[str, Any]:
+    person, dated, image = (first_match(patterns, path, folder) for patterns in ([PERSON], [DATE_FOLDER], IMAGE_IDS))
     if person is None:
         return {"subject": "", "image": path, "dropped": "no ADNI id in its path"}
-    date, words = listed.get(image[1] if image else "", (None, ""))
-    date = pd.to_datetime("-".join(dated.groups()), errors="coerce") if dated else date
-    words += " " + path.as_posix().partition(person[0])[2]
+    listed_date, described = tables.images.get(image[1] if image else "", ("", ""))
+    when, words = dated[1] if dated else listed_date, described or _series(path, folder, person[0])
     scan: dict[str, Any] = {"subject": person[0], "person": person[2], "site": person[1], "image": path}
-    if pd.isna(date):
-        return scan | {"dropped": "no date in its path or in an image list"}
-    scan |= {"date": f"{date:%Y-%m-%d}", "session": f"{date:%Y%m%d}", "day": days(date)}
+    try:
+        scan |= {"date": when, "session": when, "day": (date.fromisoformat(when) - date(1970, 1, 1)).days}
+    except ValueError:
+        return scan | {"dropped": "no date in its folders or in an image list"}
     if RESTING.search(words):
         return scan | {"resting": True}
-    if NOT_T1_NAME.search(re.sub("B1.?Correction", "", words)) or not T1_NAME.search(words):
-        return scan | {"dropped": "not a T1w"}
-    second_choice = len(re.findall(r"repeat|accel|grappa|sense|scaled_2|MPR-R", words, re.I)) > 0
-    return scan | {"preference": 10 * second_choice - len({*re.findall("GradWarp|B1|N3|Scaled", words)})}
+    order = (*map(float, dated.groups()[1:] if dated else (0, 0)), float(image[1]) if image else 0)
+    corrections = len(CORRECTIONS.findall(words))
+    candidate = Candidate(path, CORRECTIONS.sub("", words), {}, order, corrections, accelerated=when >= ADNI_3)
+    return scan | {"candidate": replace(candidate, excluded=not candidate.is_named)}
+
+
+def _with_runs(found: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The scans, each with the nearest resting run of its visit."""
+    runs: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    scans: list[dict[str, Any]] = []
+    for scan in found:
+        (runs[scan["person"]] if scan.pop("resting", False) else scans).append(scan)
+    for scan in (scan for scan in scans if "candidate" in scan and not scan["candidate"].is_other):
+        near = [(abs(run["day"] - scan["day"]), run["image"]) for run in runs[scan["person"]]]
+        scan["bold"] = min(near)[1] if near and min(near)[0] <= SAME_VISIT_DAYS else None
+    paired = {scan.get("bold") for scan in scans}
+    alone = (run for own in runs.values() for run in own if run["image"] not in paired)
+    return scans + [run | {"dropped": "a resting run that no T1w is paired with"} for run in alone]
+
+
+def _converted(scan: dict[str, Any], tables: AdniTables) -> dict[str, Any]:
+    """A scan of Clinica's BIDS or CAPS, whose session is a visit code, on the day of that visit."""
+    if (person := re.search(CONVERTED, scan["subject"])) is None:
+        return scan | {"dropped": "no ADNI id in its path"}
+    scan = scan | {"subject": f"{person[1]}_S_{person[2]}", "person": person[2], "site": person[1]}
+    day = tables.day_of(person[2].lstrip("0"), visit_key(scan["session"] or "bl"))
+    return scan | ({"dropped": "its visit is in none of the tables"} if day is None else {"day": day})
 
 
 def adni(folder: Path, images: Sequence[Path], tables: Sequence[Table]) -> Download | None:
-    """Of one day's T1w series, the unaccelerated first acquisition in its most corrected form is kept."""
-    tables = [t for t in tables if "rid" in t or t.text("ptid", "subject", "subject_id").str.match(PERSON).any()]
-    if not any("examdate" in t or "visdate" in t for t in tables) or not any(re.search(PERSON, str(p)) for p in images):
+    if not (own := adni_tables.recognised(tables)):
         return None
-    listed = _image_list(tables)
-    found = [_scan(path, folder, listed) for path in images]
-    runs = [scan for scan in found if scan.pop("resting", False)]
-    scans = [scan for scan in found if all(scan is not run for run in runs)]
-    for scan in scans:
-        near = [run for run in runs if run["person"] == scan.get("person") and "preference" in scan]
-        near = [run for run in near if abs(run["day"] - scan["day"]) <= SAME_VISIT_DAYS]
-        scan["bold"] = min(near, key=lambda run: abs(run["day"] - scan["day"]))["image"] if near else None
-    paired = {scan["bold"] for scan in scans}
-    scans += [
-        run | {"dropped": "a resting run that no T1w is paired with"} for run in runs if run["image"] not in paired
-    ]
-    return Download("ADNI", scans, [facts for table in tables for facts in _facts(table)])
+    if any(re.search(CONVERTED, path.name) for path in images):
+        read = AdniTables(own)
+        scans = [_converted(scan, read) for scan in bids.scans_of(folder, images)]
+    elif any(re.search(PERSON, str(path)) for path in images):
+        read = AdniTables(own)
+        scans = _with_runs([_downloaded(path, folder, read) for path in images])
+    else:
+        return None
+    return Download("ADNI", scans, read.facts(), notes=read.notes)
 
 
 def refine_mci(scans: pd.DataFrame) -> None:

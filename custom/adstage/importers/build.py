@@ -2,33 +2,32 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import nibabel as nib
 import pandas as pd
-from nibabel.filebasedimages import ImageFileError
 
-from adstage.cohort.classes import order_classes
-from adstage.cohort.cohort import PATHS, load_cohort
-from adstage.cohort.scans import Scan, find_images, is_picture, read_sidecars
+from adstage.cohort.cohort import PATHS, class_names, load_cohort
+from adstage.cohort.discovery import find_images
+from adstage.cohort.scans import Scan, is_picture, read_sidecars
 from adstage.cohort.tables import Table, is_table, key, read_table
 from adstage.errors import InputError, ScanError, one_line
 from adstage.files import as_path, digest, replacing, safe_name, write_csv, write_json
-from adstage.importers import adni, folders, oasis
-from adstage.importers.join import KEYS, Download, drop, join
+from adstage.importers import adni, adni_tables, bids, clinical, folders, oasis
+from adstage.importers.choice import is_template_slab, one_a_visit
+from adstage.importers.conversion import label_conversion
+from adstage.importers.join import KEYS, Download, drop, join, with_keys
 from adstage.importers.selection import as_label, select_classes, select_people
-from adstage.ledger import Ledger, listed, numbered
+from adstage.importers.summary import beside, summarise
+from adstage.ledger import Ledger, listed
 from adstage.notes import say
 from adstage.preprocess import dicom
-from adstage.preprocess.cache import content_hash
-from adstage.report.page import write_page
-from adstage.report.results import cohort_section
 
-KNOWN = tuple(dict.fromkeys((*folders.COLUMNS, *oasis.COLUMNS, *adni.COLUMNS)))
+KNOWN = tuple(dict.fromkeys((*clinical.COLUMNS, *oasis.COLUMNS, *adni_tables.COLUMNS)))
+WORKING = (*KEYS, "dropped", "unlabelled", "chosen", "preferred_to")
 FIRST = ("subject", "image", "label", "slice", "visit", "date", "space", "age", "sex", "site", "mmse", "cdr_sb")
 
 
@@ -49,24 +48,6 @@ def _tables(folder: Path, given: Sequence[object], out: Path) -> list[Table]:
     return found
 
 
-@contextmanager
-def _beside(out: Path, suffix: str, ending: str) -> Iterator[Path]:
-    """Where to write OUT_SUFFIX. A file there that someone else wrote, or has edited, stays, and ours is numbered."""
-    ledger = Ledger(out.parent, "cohort")
-
-    def is_free(name: str) -> bool:
-        path = out.parent / name
-        return not os.path.lexists(path) or (
-            name in ledger.own and ledger.own[name].get("hash") == content_hash([path])
-        )
-
-    name = next(filter(is_free, numbered(f"{out.stem}_{suffix}", ending)))
-    yield out.parent / name
-    ledger.record(name, hash=content_hash([out.parent / name]))
-    if name != (usual := f"{out.stem}_{suffix}{ending}"):
-        say(f"{usual} is not as adstage wrote it, so it is kept, and the new one is {name}.")
-
-
 def _recognise(folder: Path, tables: list[Table], label: str | None, id_pattern: str | None, given: bool) -> Download:
     if not (images := list(find_images(folder))):
         raise InputError(f"{folder} holds no scans.")
@@ -74,7 +55,7 @@ def _recognise(folder: Path, tables: list[Table], label: str | None, id_pattern:
     download = (
         adni.adni(folder, volumes, tables)
         or oasis.oasis(folder, volumes, tables)
-        or folders.bids(folder, volumes, tables, label)
+        or bids.bids(folder, volumes, tables, label)
         or folders.with_own_table(folder, volumes or images, tables, label)
     )
     if download is None and given:
@@ -84,19 +65,10 @@ def _recognise(folder: Path, tables: list[Table], label: str | None, id_pattern:
     raise InputError(f"{folder} has no class folders and no table that names its scans. Give the table with --table.")
 
 
-def _is_template_slab(path: Path) -> bool:
-    """Whether a NIfTI says that it is in MNI space and is too thin to be aligned anyway."""
-    with suppress(ImageFileError, OSError, EOFError, ValueError):
-        if isinstance(image := nib.load(path), nib.Nifti1Pair):
-            extent = [side * size for side, size in zip(image.shape[:3], image.header.get_zooms(), strict=False)]
-            return bool(image.header["sform_code"] == 4 and min(extent) < 90)
-    return False
-
-
 def _converted_run(series: Path, subject: str, into: Path) -> Path:
     """A DICOM run as NIfTI with a sidecar, both holding only voxels, geometry and timing."""
     target = into / f"{safe_name(subject)}_{digest(str(series))[:8]}_bold.nii.gz"
-    with dicom.converted(series, functional=True) as (found, _):
+    with dicom.converted(series, functional=True) as found:
         source = nib.Nifti1Image.from_filename(found.path)
         with replacing(target) as partial:
             nib.Nifti1Image(source.dataobj[...], source.affine).to_filename(partial)
@@ -144,9 +116,27 @@ def _write(out: Path, kept: pd.DataFrame) -> list[Scan]:
 
 def _check_replaceable(out: Path) -> None:
     """A table is adstage's if it is listed, or if it has the two files beside it that release 0.1 wrote with one."""
-    beside = (out.with_name(f"{out.stem}_{name}") for name in ("dropped.csv", "report.html"))
-    if Ledger(out.parent, "cohort").is_foreign(out.name) and out.stat().st_size and not all(map(Path.exists, beside)):
+    written = (out.with_name(f"{out.stem}_{name}") for name in ("dropped.csv", "report.html"))
+    if Ledger(out.parent, "cohort").is_foreign(out.name) and out.stat().st_size and not all(map(Path.exists, written)):
         raise InputError(f"{out} would be overwritten, and adstage did not write it. Choose another --out.")
+
+
+def _label(scans: pd.DataFrame, download: Download, label: str | None, within: float | None) -> None:
+    """Settle each scan's label, and drop those that have none."""
+    adni.refine_mci(scans)
+    if within is not None:
+        label_conversion(scans, download, within)
+    elif label == "conversion" and label not in scans:
+        raise InputError("--label conversion needs --within MONTHS, such as --within 36.")
+    elif label:
+        if label not in scans:
+            raise InputError(
+                f"--label names {label}, but the tables give {', '.join(scans.columns.difference(WORKING))}."
+            )
+        scans["label"] = scans[label].map(as_label, na_action="ignore")
+        scans["label_from"] = "cdr cdr_sb" if label == "cdr" else label
+    drop(scans, scans["label"].isna(), scans["unlabelled"])
+    scans["label"] = class_names(scans["label"].fillna("").astype(str)).replace("", None)
 
 
 def build_cohort(
@@ -161,6 +151,8 @@ def build_cohort(
     sites: object = None,
     without_sites: object = None,
     window: int | None = None,
+    within: float | None = None,
+    prefer: Sequence[str] = (),
     space: str | None = None,
     id_pattern: str | None = None,
 ) -> None:
@@ -170,44 +162,34 @@ def build_cohort(
         raise InputError(f"{source} is not a folder.")
     if target.suffix.lower() != ".csv" or target in map(as_path, table):
         raise InputError("--out must name a .csv file that is not one of the input tables.")
-    try:
-        re.compile(id_pattern or "")
-    except re.error as error:
-        raise InputError(f"--id-pattern is not a regular expression: {error}.") from error
+    for option, pattern in [("id-pattern", id_pattern or ""), *(("prefer", pattern) for pattern in prefer)]:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise InputError(f"--{option} is not a regular expression: {error}.") from error
+    if within is not None and (label != "conversion" or not within > 0):
+        raise InputError("--within goes with --label conversion, and is a number of months above 0.")
     _check_replaceable(target)
-    download = _recognise(source, _tables(source, table, target), label, id_pattern, bool(table))
+    download = with_keys(_recognise(source, _tables(source, table, target), label, id_pattern, bool(table)))
+    if not download.scans:
+        raise InputError(f"The folder looks like {download.name}, but holds no T1w scan.")
+    one_a_visit(download, source, prefer, space)
     scans = join(download, window)
-    adni.refine_mci(scans)
-    if label:
-        if label not in scans:
-            raise InputError(f"--label names {label}, but the tables give {', '.join(scans.columns.difference(KEYS))}.")
-        scans["label"] = scans[label].map(as_label, na_action="ignore")
-        scans["label_from"] = "cdr cdr_sb" if label == "cdr" else label
-    drop(scans, scans["label"].isna(), scans.attrs["unlabelled"])
+    _label(scans, download, label, within)
     select_people(scans, min_age, max_age, sites, without_sites)
     select_classes(scans, classes)
 
-    dropped = scans[scans["dropped"] != ""].rename(columns={"dropped": "reason"}).fillna({"label": ""})
-    kept: Any = scans[scans["dropped"] == ""].drop(columns=[*KEYS, "preference", "dropped"]).astype(object)
-    with _beside(target, "dropped", ".csv") as path:
+    chosen = scans[scans["dropped"] == ""]
+    dropped = scans[~scans["image"].isin(set(chosen["image"]))].drop_duplicates("image")
+    dropped = dropped.rename(columns={"dropped": "reason"}).fillna({"label": ""})
+    with beside(target, "dropped", ".csv") as path:
         write_csv(path, dropped[["subject", "image", "label", "reason"]])
-    if kept.empty:
-        raise InputError(f"All {len(scans)} scans were dropped, most because: {dropped['reason'].mode()[0]}.")
-    slabs = kept["image"].map(lambda path: "mni" if not is_picture(path) and _is_template_slab(path) else None)
+    if chosen.empty:
+        rivals = dropped["reason"][dropped["reason"] != "not a T1w"]
+        reason = (dropped["reason"] if rivals.empty else rivals).mode()[0]
+        raise InputError(f"All {len(dropped)} scans were dropped, most because: {reason}.")
+    kept: Any = chosen.drop(columns=list(WORKING), errors="ignore").astype(object).replace("", None)
+    slabs = None if space else kept["image"].map(lambda path: "mni" if is_template_slab(path) else None)
     kept["space"] = space or (kept["space"].fillna(slabs) if "space" in kept else slabs)
     _fill_functional(kept, target.with_name(f"{target.stem}_bold"))
-    used = _write(target, kept)
-
-    names = sorted({scan.label for scan in used})
-    names = order_classes(names) if len(names) > 1 else names
-    say(f"Read as {download.name}. Kept {len({scan.subject for scan in used})} people:")
-    for name in names:
-        rows = kept[kept["label"] == name]
-        say(f"  {name}: {rows['subject'].nunique()} people, {len(rows)} images")
-    for reason, number in dropped["reason"].value_counts().items():
-        say(f"Dropped {number}: {reason}.")
-    excluded = [(Scan("", row.subject, label=row.label), row.reason) for row in dropped.itertuples()]
-    section = cohort_section(used, excluded, {"kept": used}, names)
-    with _beside(target, "report", ".html") as path:
-        write_page(path, "Cohort", f"Read as {download.name}.", [section])
-    say(f"Cohort: {target}")
+    summarise(target, source, download, _write(target, kept), chosen, dropped)

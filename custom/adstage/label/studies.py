@@ -12,7 +12,8 @@ import numpy as np
 from monailabel.datastore.local import DataModel, ImageLabelModel, LocalDatastore
 
 from adstage.cohort.cohort import find_scans
-from adstage.cohort.scans import PICTURES, VOLUMES, Scan, find_images, is_picture, stem, unique_names
+from adstage.cohort.discovery import find_images
+from adstage.cohort.scans import PICTURES, VOLUMES, Scan, is_picture, stem, unique_names
 from adstage.errors import InputError, ScanError, one_line
 from adstage.files import safe_name
 from adstage.ledger import Ledger

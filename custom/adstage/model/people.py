@@ -18,6 +18,7 @@ from adstage.ledger import Ledger
 from adstage.model.prepared import Prepared
 
 FILE = "people.npz"
+PICTURE_FLIPS: list[tuple[int, ...]] = [(1,), (2,), (1, 2)]
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class People:
         owners = self.subject if names is None else np.array(names)
         pairs = same_files(self.content.tolist(), owners.tolist())
         if len(self.sketches):
-            pairs |= same_people(self._prints(), owners[self.sketch_of].tolist())
+            flips = PICTURE_FLIPS if self.sketches.ndim == 3 else [(1,)]  # of a volume, left for right
+            pairs |= same_people(self._prints(), owners[self.sketch_of].tolist(), flips)
         return pairs
 
     def _strangers(self, names: Sequence[str], namesakes: set[str]) -> set[str]:

@@ -16,17 +16,21 @@ from typing import Any
 
 import numpy as np
 
+from adstage.cohort import dicoms
+from adstage.cohort.scans import PICTURES, VOLUMES
 from adstage.errors import InputError, one_line
 from adstage.files import as_path, digest, home, read_json
 
-COMPUTING_CODE = ("preprocess/*.py", "features/*.py", "model/inputs.py", "cohort/tables.py")
+COMPUTING_CODE = ("preprocess/*.py", "features/*.py", "model/inputs.py", "cohort/*.py")
 Computed = tuple[dict[str, np.ndarray], dict[str, Any]]
 
 
 def parts_of(path: Path) -> list[Path]:
-    """Every file that holds part of a scan: a folder's content, or a header with its separate data."""
-    if path.is_dir():
-        return sorted(file for file in path.rglob("*") if file.is_file())
+    """Every file that holds part of a scan: a folder's content, a DICOM series, or a header with its separate data."""
+    if path.is_dir() or path.name.upper() == "DICOMDIR":
+        return sorted(file for file in (path if path.is_dir() else path.parent).rglob("*") if file.is_file())
+    if not path.name.lower().endswith(VOLUMES + PICTURES) and dicoms.is_dicom(path):
+        return dicoms.series_of(path).files
     if pair := re.fullmatch(r"(.*)\.(?:hdr|img)(\.gz)?", path.name):
         names = [f"{pair[1]}.{ending}{pair[2] or ''}" for ending in ("hdr", "img", "mat")]
     elif path.suffix in (".mhd", ".nhdr", ".mha", ".nrrd") and path.is_file():

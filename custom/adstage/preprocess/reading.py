@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from adstage.cohort.discovery import bids_words, candidate_of
+from adstage.cohort.scans import VOLUMES
 from adstage.errors import ScanError
 from adstage.preprocess import dicom
 from adstage.preprocess.geometry import Grid, Volume
@@ -118,20 +120,24 @@ def zero_non_finite(volumes: np.ndarray) -> list[str]:
 
 
 def read_volume(path: Path, *, functional: bool = False) -> Loaded:
-    """Read NIfTI, Analyze, MGZ, NRRD, MetaImage or a DICOM folder. Where both are set, the sform wins."""
+    """Read NIfTI, Analyze, MGZ, NRRD, MetaImage or DICOM. Where both are set, the sform wins."""
     if not path.exists():
         raise ScanError("the file does not exist")
-    if path.is_dir():
-        with dicom.converted(path, functional=functional) as (series, source):
+    if not path.name.lower().endswith(VOLUMES) and dicom.is_container(path):
+        with dicom.converted(path, functional=functional) as series:
             loaded = read_volume(series.path, functional=functional)
-        loaded.source, loaded.timing = source, series.timing
-        return loaded
+        return replace(loaded, source=series.source, timing=series.timing, warnings=loaded.warnings + series.warnings)
     with _unreadable():
         loaded = (_read_itk if path.suffix.lower() in ITK_READERS else _read_nibabel)(path, functional)
     if not np.isfinite(loaded.affine).all() or abs(np.linalg.det(loaded.affine)) < 1e-6:
         raise ScanError("its header has no usable voxel size or orientation")
     if not functional:  # in a run, only the volumes that are kept decide
         loaded.warnings += zero_non_finite(loaded.voxels[None])
+        if (
+            path.name.lower().endswith(VOLUMES)
+            and (named := candidate_of(path, bids_words(path, path.parent))).is_named
+        ):
+            loaded.warnings += [dicom.WITH_CONTRAST] * named.has_contrast
     if loaded.voxels.min() == loaded.voxels.max():
         raise ScanError("the volume is empty: every voxel has the same value")
     return loaded

@@ -82,7 +82,8 @@ def training_cohort(data: object, visits: object, split: object, space: object) 
 
 
 def scans_to_read(data: object, space: object, model: Model | None = None) -> Cohort:
-    cohort = find_scans(data, space=one_of("space", space, ("native", "mni")))
+    any_kind = model is not None and model.recipe.image_kind != T1W
+    cohort = find_scans(data, space=one_of("space", space, ("native", "mni")), any_kind=any_kind)
     check_scores(cohort, model.recipe.scores if model else ())
     return cohort
 
