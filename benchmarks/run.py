@@ -7,6 +7,7 @@ from pathlib import Path
 
 import admission
 import commands
+import importing
 import kernels
 import training
 from tools import Bench
@@ -18,6 +19,7 @@ PARTS = {
     "paper": training.paper_step,
     "commands": commands.interfaces,
     "scale": commands.scale,
+    "import": importing.downloads,
     "fusion": training.fusion,
     "gate": admission.margins,
     "gate-pictures": admission.pictures,
