@@ -1,6 +1,7 @@
 """The errors that a user can act on, and how they reach the terminal."""
 
 import errno
+import io
 import signal
 import sys
 from collections.abc import Iterator
@@ -59,4 +60,6 @@ def _show(kind: type[BaseException], error: BaseException, trace: TracebackType 
 def own_process() -> None:
     """For a process that is ours alone: errors end in one line, and a polite kill unwinds like Ctrl-C."""
     sys.excepthook = _show
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not end the job
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -61,7 +61,7 @@ def test_the_plain_t1w_of_a_study_is_read(tmp_path, rivals, chosen, flat):
 def test_a_contrast_scan_that_must_be_used_carries_a_warning(tmp_path):
     enhanced = series(tmp_path / "a", "t1_mprage", 2, ContrastBolusAgent="Gadobutrol")
     for path in (enhanced, save(tmp_path / "sub-1_ce-gad_T1w.nii", VOXELS.astype("f4"))):
-        assert "contrast agent" in read_volume(path).warnings[0]
+        assert read_volume(path).warnings == [dicom.WITH_CONTRAST]
 
 
 def test_two_kinds_of_t1w_are_put_to_the_user_who_names_a_file(tmp_path):
@@ -94,6 +94,7 @@ def test_a_series_is_read_from_any_container(tmp_path):
         file.save_as(bare / path.stem)
     zipped = shutil.make_archive(tmp_path / "zipped" / "study", "zip", tmp_path / "cd")
     expected = read_volume(folder)
+    assert number_read(tmp_path) == 2  # with every image twice
     for given in (zipped, tmp_path / "zipped", tmp_path / "cd" / "DICOMDIR", next(folder.glob("2_*")), bare):
         (scan,) = find_scans(given).scans
         loaded = read_volume(scan.images[0])

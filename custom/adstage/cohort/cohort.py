@@ -98,7 +98,7 @@ def one_spelling(names: pd.Series) -> pd.Series:
     """Names that differ only in letter case, width or a final full stop, all in their commonest spelling."""
     plain = names.str.normalize("NFKC").str.lower().str.removesuffix(".")
     counts = Counter(zip(plain, names, strict=True))
-    usual = dict(sorted(counts, key=lambda pair: (counts[pair], pair)))  # the last of each stays
+    usual = dict(sorted(counts, key=lambda pair: (-counts[pair], pair), reverse=True))  # the last of each stays
     return plain.map(usual).astype(str)
 
 

@@ -22,7 +22,7 @@ TEXTS = (
     "ProtocolName",
     "ContrastBolusAgent",
 )
-NUMBERS = ("SeriesNumber", "EchoTime", "FlipAngle", "SliceThickness", "NumberOfFrames")
+NUMBERS = ("SeriesNumber", "InstanceNumber", "EchoTime", "FlipAngle", "SliceThickness", "NumberOfFrames")
 SAMPLE, MIN_SLICES = 12, 11
 
 
@@ -57,10 +57,12 @@ def _header(path: Path) -> dict[str, Any]:
     import pydicom
 
     with suppress(ScanError), one_scan():
-        tags: list[Any] = [*TEXTS, *NUMBERS, "ImageType", "Rows", "ContrastBolusAgentSequence"]
+        tags: list[Any] = [*TEXTS, *NUMBERS, "ImageType", "Rows", "SOPInstanceUID", "ContrastBolusAgentSequence"]
         file = pydicom.dcmread(path, stop_before_pixels=True, force=True, specific_tags=tags)
         if "Rows" in file:
-            header: dict[str, Any] = {name: str(file[name].value) for name in TEXTS if file.get(name)}
+            header: dict[str, Any] = {
+                name: str(file[name].value) for name in (*TEXTS, "SOPInstanceUID") if file.get(name)
+            }
             header |= {name: float(file[name].value) for name in NUMBERS if file.get(name)}
             header |= {"EchoTime": header.get("EchoTime", 1000) / 1000, "voxel": header.get("SliceThickness", 1)}
             if file.get("ContrastBolusAgentSequence"):  # an enhanced file's way to say it
@@ -89,10 +91,15 @@ class Series:
 
 
 def sort_files(files: Iterable[Path]) -> list[Series]:
+    """A second copy of an image, as in a folder that was exported twice, is left out."""
     found: dict[tuple[Any, ...], Series] = {}
+    seen: set[tuple[Any, ...]] = set()
     for path in sorted(filter(is_dicom, files)):
         if header := _header(path):
             key = tuple(header.get(name) for name in (*TEXTS[:3], "SeriesNumber"))
+            if (image := (key, header.get("SOPInstanceUID", path), header.get("InstanceNumber"))) in seen:
+                continue
+            seen.add(image)
             series = found.setdefault(key, Series([], header))
             series.files.append(path)
             if {"P", "PHASE"} & set(series.header["ImageType"]):  # some scanners keep magnitude and phase together

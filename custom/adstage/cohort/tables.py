@@ -57,7 +57,7 @@ class Table:
 
     def numbers(self, *names: str) -> pd.Series:
         """Numbers with a decimal point or comma; NaN where missing."""
-        text = self.text(*names).str.replace("\u2212", "-")
+        text = self.text(*names).str.normalize("NFKC").str.replace("\u2212", "-")
         if key(str(text.name)).startswith("age"):  # BIDS hides great ages as 89+, and others as >89
             text = text.str.replace(r"^(?:>=? ?(89|90)|(89|90) ?\+)$", r"\1\2", regex=True)
         doubtful = text.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}")

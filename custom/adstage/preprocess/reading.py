@@ -126,7 +126,8 @@ def read_volume(path: Path, *, functional: bool = False) -> Loaded:
     if not path.name.lower().endswith(VOLUMES) and dicom.is_container(path):
         with dicom.converted(path, functional=functional) as series:
             loaded = read_volume(series.path, functional=functional)
-        return replace(loaded, source=series.source, timing=series.timing, warnings=loaded.warnings + series.warnings)
+        said = list(dict.fromkeys(loaded.warnings + series.warnings))
+        return replace(loaded, source=series.source, timing=series.timing, warnings=said)
     with _unreadable():
         loaded = (_read_itk if path.suffix.lower() in ITK_READERS else _read_nibabel)(path, functional)
     if not np.isfinite(loaded.affine).all() or abs(np.linalg.det(loaded.affine)) < 1e-6:
