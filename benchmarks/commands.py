@@ -115,7 +115,7 @@ def _more_pictures(source: Path, folder: Path, copies: int) -> Path:
     for number, path in enumerate(sorted(source.rglob("*.jpg"))):
         (folder / path.parent.name).mkdir(parents=True, exist_ok=True)
         for copy in range(copies):
-            Image.open(path).rotate(360 * copy / copies).save(folder / path.parent.name / f"{copy}-{number}.jpg")
+            Image.open(path).rotate(180 * copy / copies).save(folder / path.parent.name / f"{copy}-{number}.jpg")
     return folder
 
 

@@ -143,3 +143,9 @@ def test_the_order_of_rows_and_of_tables_changes_nothing(tmp_path_factory, seed)
         ["LMCI", "28", "72.1", "M"],
         ["CN", "30", "70", "F"],
     ]
+
+
+@pytest.mark.parametrize("name", ["I2.nii", f"{B}/I2.nii", f"{B}/bl/t1.nii", f"{B}/2006-03-20/t1.nii"])
+def test_a_scan_that_was_filed_by_hand_is_placed_by_its_image_id_visit_or_date(tmp_path, name):
+    found, _ = run(tmp_path, [name], {"merge.csv": MERGE, "list.csv": LIST})
+    assert found[["subject", "mmse"]].values.tolist() == [[B, "30"]]

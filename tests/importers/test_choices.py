@@ -295,3 +295,68 @@ def test_no_order_folder_name_or_other_image_changes_who_gets_what(tmp_path_fact
     found = pd.read_csv(folder / "out" / "c.csv")
     assert set(zip(found["subject"], found["image"].str.rpartition("/")[2], found["label"], strict=True)) == expected
     assert len(found) == len(VISITS)
+
+
+@pytest.mark.parametrize(
+    ("images", "tables", "kept"),
+    [
+        ("001/t1 077/t1_run-3 078/3_mprage", ["id,diagnosis|1,AD|3,CN"], "1:AD"),
+        ("subj001/mpr-1 subj002/mpr-1 subj009/mpr-2", ["id,diagnosis|1,AD|2,CN"], "1:AD 2:CN"),
+        (
+            "x_20240105/P1/2015-01-01/t1 x_20240105/P1/2017-01-01/t1",
+            ["id,date,dx|P1,2015-01-01,CN|P1,2017-01-01,MCI|P1,2024-01-09,AD"],
+            "P1:CN P1:MCI",
+        ),
+        ("P1/bl/t1 P1/m24/t1", ["id,dx|P1,MCI", "id,visit,dx|P1,bl,MCI|P1,m24,AD"], "P1:MCI P1:AD"),
+        ("P1/bl/t1 P2/m24/t1", ["id,visit,dx|P1,bl,CN|P2,bl,MCI"], "P1:CN"),
+        (
+            "P1/2015-01-09/t1 P2/2022-01-01/t1 P3/t1",
+            ["id,date,dx|P1,2015-01-01,CN|P2,2014-01-01,MCI|P3,2014-01-01,AD"],
+            "P1:CN P3:AD",
+        ),
+        (
+            "P1_V1_t1 P1_V2_t1 P2_pre_t1 P2_post_t1",
+            ["id,visit,dx|P1,V1,CN|P1,V2,AD|P2,pre,CN|P2,post,MCI"],
+            "P1:CN P1:AD P2:CN P2:MCI",
+        ),
+        ("P1/15.03.2019/t1 P1/10.01.2021/t1", ["id,date,dx|P1,2019-03-15,CN|P1,2021-01-10,AD"], "P1:CN P1:AD"),
+        (
+            "002_S_0295/t1 002_S_0619/t1",
+            ["PTID,EXAMDATE,diagnosis|002_S_0295,2006-04-18,0|002_S_0619,2006-06-01,1"],
+            "002_S_0295:0 002_S_0619:1",
+        ),
+        ("P1/t1 P2/PD P3/PIB P4/t1_gm", ["id,dx|P1,CN|P2,AD|P3,AD|P4,AD"], "P1:CN"),
+        (
+            "AD/T1/a AD/T1/b AD/FLAIR/a CN/siteA/c CN/siteA/d_bl CN/siteA/d_m12",
+            [],
+            "AD_a:AD AD_b:AD CN_c:CN CN_d:CN CN_d:CN",
+        ),
+    ],
+)
+def test_a_path_and_a_row_meet_only_on_evidence(cohort_of, images, tables, kept):
+    files = {f"{number}.csv": table.replace("|", "\n") for number, table in enumerate(tables)}
+    found, _ = cohort_of([f"{name}.nii" for name in images.split()], files, columns=["subject", "label"])
+    assert [":".join(row) for row in found] == kept.split()
+
+
+def test_two_tables_that_disagree_are_refused_and_an_unused_one_makes_no_classes(tmp_path, refused):
+    command = ["cohort", make(tmp_path / "in", ["P01/t1.nii", "P02/t1.nii"]), "--out", tmp_path / "c.csv"]
+    make(tmp_path / "in", {"t.csv": "record,dx\nP01,CN\nP02,AD\n"})
+    assert "No id in t.csv" in refused(*command)
+    make(tmp_path / "in", TWO | {"u.csv": "id,diagnosis\nP01,AD\n"})
+    assert "u.csv, row 2: this person already has another label" in refused(*command)
+
+
+def test_a_tables_dates_order_its_visits_and_time_a_conversion_in_any_words(cohort_of, capsys):
+    rows = [
+        "P1,V2,2015-01-01,aMCI",
+        "P1,V1,2016-01-01,Probable AD",
+        "P2,V2,2015-01-01,MCI",
+        "P2,V3,2019-01-01,deceased",
+    ]
+    table = {"t.csv": "\n".join(["id,visit,date,diagnosis", *rows])}
+    found, _ = cohort_of(
+        ["P1/V2/t1.nii", "P2/V2/t1.nii"], table, "--label", "conversion", "--within", 24, columns=["date", "label"]
+    )
+    assert found == [["2015-01-01", "progressive"]]
+    assert "say nothing of conversion: deceased" in capsys.readouterr().out

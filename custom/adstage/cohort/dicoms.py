@@ -24,6 +24,7 @@ TEXTS = (
 )
 NUMBERS = ("SeriesNumber", "InstanceNumber", "EchoTime", "FlipAngle", "SliceThickness", "NumberOfFrames")
 SAMPLE, MIN_SLICES = 12, 11
+MAX_ZIP_BYTES, MAX_ZIP_FILES = 5_000_000_000, 100_000
 
 
 def _starts_as_dicom(start: bytes) -> bool:
@@ -52,13 +53,13 @@ def _sample(items: Sequence[Any]) -> Sequence[Any]:
     return items[:: len(items) // SAMPLE + 1]
 
 
-def _header(path: Path) -> dict[str, Any]:
-    """What the ranking reads, in the units of a BIDS sidecar; empty for a file that is no DICOM image."""
+def _header(source: Any) -> dict[str, Any]:
+    """What the ranking reads from a path or a stream, in a BIDS sidecar's units; empty if it is no DICOM image."""
     import pydicom
 
     with suppress(ScanError), one_scan():
         tags: list[Any] = [*TEXTS, *NUMBERS, "ImageType", "Rows", "SOPInstanceUID", "ContrastBolusAgentSequence"]
-        file = pydicom.dcmread(path, stop_before_pixels=True, force=True, specific_tags=tags)
+        file = pydicom.dcmread(source, stop_before_pixels=True, force=True, specific_tags=tags)
         if "Rows" in file:
             header: dict[str, Any] = {
                 name: str(file[name].value) for name in (*TEXTS, "SOPInstanceUID") if file.get(name)
@@ -90,12 +91,12 @@ class Series:
         return Candidate(path or self.files[0], words, self.header, order=(-self.number,), excluded=thin)
 
 
-def sort_files(files: Iterable[Path]) -> list[Series]:
+def _sorted(headers: Iterable[tuple[Path, dict[str, Any]]]) -> list[Series]:
     """A second copy of an image, as in a folder that was exported twice, is left out."""
     found: dict[tuple[Any, ...], Series] = {}
     seen: set[tuple[Any, ...]] = set()
-    for path in sorted(filter(is_dicom, files)):
-        if header := _header(path):
+    for path, header in headers:
+        if header:
             key = tuple(header.get(name) for name in (*TEXTS[:3], "SeriesNumber"))
             if (image := (key, header.get("SOPInstanceUID", path), header.get("InstanceNumber"))) in seen:
                 continue
@@ -105,6 +106,20 @@ def sort_files(files: Iterable[Path]) -> list[Series]:
             if {"P", "PHASE"} & set(series.header["ImageType"]):  # some scanners keep magnitude and phase together
                 series.header.update(header)
     return list(found.values())
+
+
+def sort_files(files: Iterable[Path]) -> list[Series]:
+    return _sorted((path, _header(path)) for path in sorted(filter(is_dicom, files)))
+
+
+def series_in_zip(path: Path) -> list[Series]:
+    """From the members' headers alone; their ``files`` cannot be opened."""
+    with suppress(ScanError), one_scan(), zipfile.ZipFile(path) as archive:
+        members = [
+            member for member in archive.infolist()[:MAX_ZIP_FILES] if _starts_as_dicom(archive.open(member).read(132))
+        ]
+        return _sorted((path / member.filename, _header(archive.open(member))) for member in members)
+    return []
 
 
 def series_in(folder: Path) -> list[Series]:

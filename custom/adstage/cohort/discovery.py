@@ -79,9 +79,12 @@ def _sidecar(path: Path) -> dict[str, Any]:
 
 def candidate_of(path: Path, words: str) -> Candidate:
     """An image with what its sidecar or DICOM header states. A folder of several series stands for its best."""
-    if _is_file_of_voxels(path):
+    if path.suffix.lower() == ".zip":
+        study = dicoms.series_in_zip(path)
+    elif _is_file_of_voxels(path):
         return Candidate(path, words, _sidecar(path))
-    study = dicoms.series_in(path) if path.is_dir() else [dicoms.series_of(path)]
+    else:
+        study = dicoms.series_in(path) if path.is_dir() else [dicoms.series_of(path)]
     series = [*dicoms.rank_series(study)[1], *study]
     if not series:
         return Candidate(path, words)
@@ -127,7 +130,7 @@ def _t1w_files(paths: Sequence[Path], folder: Path) -> list[Path]:
     with_t1w = {candidate.path.parent for candidate in loose if candidate.is_named and not candidate.is_other}
     for candidate in loose:
         path = candidate.path
-        if not (candidate.is_other and (path.parent in with_t1w or path.name.startswith("sub-"))):
+        if not (candidate.is_other and (path.parent in with_t1w or bids_visit(path)[0])):
             kept.add(path)
     return [path for path in paths if path in kept]
 

@@ -19,10 +19,14 @@ NOT_T1 = re.compile(
     r"flair|t2[w*]|t2.?star|locali[sz]er|scout|survey|calibrat|field.?map|b1.?(map|body|head)|[tr]1.?(map|rho)"
     r"|mask(?!ed)|aseg|aparc|wmparc|segm|jacobian|probab|angio|fmri|part-(real|imag)|(?<![a-z])inv.?[12]"
     r"|(?<![a-z])(s?m?w|r)?[cp][0-6](?=t1|sub|mpr|adni)|(?<![a-z])s?mw[cp][1-3]|"  # the tissue maps of SPM and CAT
-    + _words(r"d[tw]i|p?c?asl|bold|s?b?oldref|sbref|swi|pdw|pet|fdg|phase(diff)?|(f|d|prob)?seg|labels?|pve|atlas")
+    + r"t1.*[-_](gm|wm|csf) |"
+    + _words(
+        r"d[tw]i|diffusion|p?c?asl|bold|rest|s?b?oldref|sbref|swi|pdw|pet|fdg|av45|pib|phasediff"
+        r"|phase(?![-_ ](enc|[aprl][-_>]))|(f|d|prob)?seg|labels?|lesions?|pve|atlas"
+    )
 )
 PERHAPS_NOT_T1 = re.compile(_words("ct|pd|fa(?!\\d)|wm|gm|csf|ph|epi|tof|mip|adc"))  # these can be a person's initials
-CONTRAST = re.compile(r"\+ ?c(?![a-z])|" + _words(r"gad[a-z]*|gd|ce|post[a-z]*|contrast|km|t1c|t1ce|t1gd"))
+CONTRAST = re.compile(r"\+ ?c(?![a-z])|" + _words(r"gad[a-z]*|gd|ce|post(?!proc)[a-z]*|contrast|km|t1w?(c|ce|gd)"))
 WITHOUT_CONTRAST = re.compile(
     _words(r"(pre|non?|wo|without|ohne)[-_ ]?(gad[a-z]*|gd|ce|contrast|km)|ce-(no|pre)[a-z]*")
 )
@@ -32,12 +36,13 @@ EXPERIMENTAL, UNWARPED, ACCELERATED = re.compile(_words("cs|hs|wave")), re.compi
 PART = re.compile(r"echo-\d|_e\d|unit1")
 PROCESSED = re.compile(
     r"strip|masked|bias|warped|regist|normali[sz]|resampl|smooth|denois|deface|reorient|proc(essed)?\b|derivatives|"
-    r"sourcedata|desc-|space-|" + _words(r"brain|bet|ss|n4|corr(ected)?|reg|mni|norm|crop(ped)?|copy")
+    r"sourcedata|desc-|space-|" + _words(r"brain|bet|ss|n4|corr(ected)?|reg|mni|t88|norm|crop(ped)?|copy")
 )
 REPEAT = re.compile(r"repeat|rpt|redo|scaled.2|(?<=mpr)-r(?![a-z])")
 FILLER = re.compile(rf"{REPEAT.pattern}|" + _words(r"run|scan|anat|nifti|sag(ittal)?|d|t|tw|msv|i|s"))
 FREESURFER = ("001", "rawavg", "orig", "nu", "T1", "norm", "brainmask", "brain")  # from the least processed
-BIDS_FOLDER = re.compile(r"(anat|func|dwi|pet|fmap|perf|swi)\d*")
+NO_SCAN = re.compile(r"^fsaverage|\.long\.|[-_](base|template)$")  # FreeSurfer subjects that are averages
+BIDS_FOLDER = re.compile(r"(anat|func|dwi|pet|fmap|perf|swi|CT)\d*")
 OF_A_REPEAT = "a repeat, or another processing, of this visit's T1w"
 
 
@@ -97,7 +102,11 @@ class Candidate:
         """Its place in FREESURFER, or past the end for any other of a FreeSurfer subject's files."""
         if self.freesurfer_folder is None:
             return None
-        return FREESURFER.index(name) if (name := self._freesurfer_name) in FREESURFER else len(FREESURFER)
+        scanned = (
+            not NO_SCAN.search(self.freesurfer_folder.parent.name)
+            and not (self.freesurfer_folder.parent / "base-tps").exists()
+        )
+        return FREESURFER.index(name) if scanned and (name := self._freesurfer_name) in FREESURFER else len(FREESURFER)
 
     @cached_property
     def is_other(self) -> bool:
@@ -111,6 +120,7 @@ class Candidate:
             self.excluded
             or (in_bids and not T1_NAME.search(suffix) and "-" not in suffix)
             or _names_another_kind(own if T1_NAME.search(own) else self.text)
+            or PERHAPS_NOT_T1.fullmatch(own.strip())
             or self.header.get("Modality", "MR") != "MR"
             or self.image_type & {"P", "PHASE", "T1 MAP", "T1_MAP", "LOCALIZER"}
         )
@@ -154,8 +164,8 @@ class Candidate:
 
     @property
     def kind(self) -> frozenset[str]:
-        """What is left of its words without all that tells repeats apart."""
-        labels = re.findall(r"(?:acq|rec)-[a-z\d]+", self.text)
+        """What is left of its words without all that tells repeats apart. Two patients' images are never repeats."""
+        labels = [*re.findall(r"(?:acq|rec)-[a-z\d]+", self.text), self.header.get("PatientID", "")]
         return frozenset(re.findall("[a-z]+", FILLER.sub(" ", re.sub("mp.rage", "mprage", self.text))) + labels)
 
     @property

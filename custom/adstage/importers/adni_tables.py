@@ -47,6 +47,8 @@ def _is_dated(table: Table) -> bool:
 def recognised(tables: Sequence[Table]) -> list[Table]:
     """ADNI's tables among these. There are none where a user's own undated diagnoses are all that could label."""
     own = [t for t in tables if "rid" in t or t.text("ptid", "subject", "subject_id").str.match(PERSON).any()]
+    if any("rid" not in t and (t.text("diagnosis", "dx").ne("") & _diagnosis(t).isna()).any() for t in own):
+        return []  # the user's own, with codes that are not ADNI's
     labelled = any(name in t for t in own if not _is_list(t) for name in ("label", "diagnosis", "dx", "class", "group"))
     return own if any(map(_is_dated, own)) or (any(map(_is_list, own)) and not labelled) else []
 
@@ -92,16 +94,19 @@ class AdniTables:
     def __init__(self, tables: Sequence[Table]) -> None:
         self.tables = [replace(t, cells=t.cells.mask(t.cells.isin(["-1", "-4", "-1.0", "-4.0"]), "")) for t in tables]
         self.notes: list[str] = []
-        self.images: dict[str, tuple[str, str]] = {}  # the date and description of each image id
+        self.images: dict[str, tuple[str, str, str]] = {}  # the date, description and person of each image id
         self._visits: dict[tuple[str, str], float] = {}
         for table in self.tables:
             day = _days(table)
             if _is_list(table):
                 ids = table.text("image_data_id", "image_id").str.lstrip("I")
                 dates = pd.to_datetime(day, unit="D").dt.strftime("%Y-%m-%d").fillna("")
-                self.images |= zip(
-                    ids, zip(dates, table.text("description", "image_description"), strict=True), strict=True
+                facts = (
+                    dates,
+                    table.text("description", "image_description"),
+                    table.text("subject", "subject_id", "ptid"),
                 )
+                self.images |= zip(ids, zip(*facts, strict=True), strict=True)
             codes = table.text("visit") if _is_list(table) else _codes(table)
             for person, code, when in zip(_roster(table), codes, day, strict=True):
                 if code and when == when:

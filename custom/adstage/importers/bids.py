@@ -8,10 +8,10 @@ from typing import Any
 from adstage.cohort.discovery import bids_visit, bids_words, candidate_of
 from adstage.cohort.scans import entities, stem
 from adstage.cohort.tables import Table, read_tables
-from adstage.importers.clinical import COLUMNS, PEOPLE, VISITS, Clinical
+from adstage.importers.clinical import COLUMNS, PEOPLE, clinical_facts
 from adstage.importers.join import Download
 
-SHARED = "made from several sessions, each of which has a T1w of its own"
+SHARED = "it has no session, and the person's sessions have T1w of their own"
 
 
 def _functional(runs: Sequence[Path]) -> dict[str, Path]:
@@ -68,9 +68,6 @@ def bids(folder: Path, images: Sequence[Path], tables: Sequence[Table], label: s
     if not is_bids(images) or not (tables or files):
         return None
     sessions = [read_tables(files, COLUMNS, column=PEOPLE[0], name=Path("sessions.tsv"))] if files else []
-    clinical = Clinical([*sessions, *tables], label)
-    facts = [clinical.facts(t, ["session"] if any(name in t for name in VISITS) else []) for t in clinical.tables]
-    if any("session" in frame and frame["label"].notna().any() for frame in facts):
-        # A person's baseline diagnosis must not label a later visit.
-        facts = [f if "session" in f else f.drop(columns=["label", "label_from", "cdr"]) for f in facts]
-    return Download("BIDS", scans_of(folder, images), facts, notes=clinical.notes)
+    scans = scans_of(folder, images)
+    notes: list[str] = []
+    return Download("BIDS", scans, clinical_facts([*sessions, *tables], scans, label, notes), notes=notes)

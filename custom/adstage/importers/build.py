@@ -10,6 +10,7 @@ from typing import Any
 import nibabel as nib
 import pandas as pd
 
+from adstage.cohort.classes import is_stage
 from adstage.cohort.cohort import PATHS, class_names, load_cohort
 from adstage.cohort.discovery import find_images
 from adstage.cohort.scans import Scan, is_picture, read_sidecars
@@ -18,6 +19,7 @@ from adstage.errors import InputError, ScanError, one_line
 from adstage.files import as_path, digest, replacing, safe_name, write_csv, write_json
 from adstage.importers import adni, adni_tables, bids, clinical, folders, oasis
 from adstage.importers.choice import is_template_slab, one_a_visit
+from adstage.importers.class_folders import class_folders
 from adstage.importers.conversion import label_conversion
 from adstage.importers.join import KEYS, Download, drop, join, with_keys
 from adstage.importers.selection import as_label, select_classes, select_people
@@ -60,8 +62,16 @@ def _recognise(folder: Path, tables: list[Table], label: str | None, id_pattern:
     )
     if download is None and given:
         raise InputError(f"No id in {tables[0].path.name} is part of a scan's path in {folder}.")
-    if download := download or folders.class_folders(folder, volumes or images, id_pattern):
-        return download
+    if download := download or class_folders(folder, volumes or images, id_pattern):
+        if download.facts or not tables:
+            return download
+        if any(is_stage(scan.get("label", "")) for scan in download.scans):
+            download.notes.append(f"{tables[0].path.name} is not used: none of its ids is in the scans' paths.")
+            return download
+    if tables:
+        raise InputError(
+            f"No id in {tables[0].path.name} is part of a scan's path. Its ids belong in a column named subject or id."
+        )
     raise InputError(f"{folder} has no class folders and no table that names its scans. Give the table with --table.")
 
 

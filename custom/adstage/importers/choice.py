@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -56,17 +56,25 @@ def _looked_at(visits: Sequence[Sequence[Candidate]], space: str | None) -> list
     return parallel_map(lambda candidates: choose_by_looking(candidates, is_t1w), visits, label="Looking at images")
 
 
-def _preferred(candidates: Sequence[Candidate], prefer: Sequence[str], folder: Path) -> tuple[list[Candidate], str]:
-    """The images that the first fitting pattern of --prefer names, and that pattern; else all of them."""
-    for pattern in prefer:
-        named = [c for c in candidates if re.search(pattern, c.path.relative_to(folder).as_posix(), re.I)]
-        if named:
-            return [replace(c, insisted=True) for c in named] if all(c.is_other for c in named) else named, pattern
+def _is_named(pattern: str, candidate: Candidate, folder: Path) -> bool:
+    return bool(re.search(pattern, candidate.path.relative_to(folder).as_posix(), re.I))
+
+
+def _preferred(
+    candidates: Sequence[Candidate], prefer: Mapping[str, bool], folder: Path
+) -> tuple[list[Candidate], str]:
+    """The images that the first fitting pattern of --prefer names, and that pattern; else all of them.
+
+    ``prefer`` says of each pattern whether it names any possible T1w at all. One that does not asks for another kind.
+    """
+    for pattern, names_t1w in prefer.items():
+        if named := [c for c in candidates if _is_named(pattern, c, folder) and not (names_t1w and c.is_other)]:
+            return named if names_t1w else [replace(candidate, insisted=True) for candidate in named], pattern
     return list(candidates), ""
 
 
 def _settle(scans: dict[Path, dict[str, Any]], choice: Choice, pattern: str, folder: Path) -> None:
-    reasons = dict.fromkeys(scans, "--prefer names another image") | {c.path: why for c, why in choice.others}
+    reasons = dict.fromkeys(scans, "another image is named by --prefer") | {c.path: why for c, why in choice.others}
     shown = {path: path.relative_to(folder).as_posix() for path in scans} if len(scans) > 1 else {}
     if choice.is_tie:
         reasons |= dict.fromkeys((c.path for c in choice.best), f"{TIE}: {some([shown[c.path] for c in choice.best])}")
@@ -74,7 +82,7 @@ def _settle(scans: dict[Path, dict[str, Any]], choice: Choice, pattern: str, fol
         first, *repeats = choice.best
         reasons |= dict.fromkeys((candidate.path for candidate in repeats), OF_A_REPEAT)
         del reasons[first.path]
-        remarks = [f"--prefer {pattern}" if pattern else first.evidence]
+        remarks = [f"named by --prefer {pattern}" if pattern else first.evidence]
         remarks += ["taken with a contrast agent, since the visit has no other"] * first.has_contrast
         rivals = "; ".join(f"{shown[path]} ({why})" for path, why in sorted(reasons.items()))
         scans[first.path] |= {"chosen": "; ".join(remarks), "preferred_to": rivals}
@@ -90,7 +98,9 @@ def one_a_visit(download: Download, folder: Path, prefer: Sequence[str], space: 
             scan["dropped"] = "the file was not fetched: it is a broken link or a pointer"
         if "dropped" not in scan and "candidate" in scan:
             visits[scan["person"], scan["session"]][scan["image"]] = scan
-    pools = {key: _preferred([s["candidate"] for s in own.values()], prefer, folder) for key, own in visits.items()}
+    possible = [scan["candidate"] for own in visits.values() for scan in own.values() if not scan["candidate"].is_other]
+    patterns = {pattern: any(_is_named(pattern, candidate, folder) for candidate in possible) for pattern in prefer}
+    pools = {key: _preferred([s["candidate"] for s in own.values()], patterns, folder) for key, own in visits.items()}
     choices = {key: choose(pool) for key, (pool, _) in pools.items()}
     if unsure := [key for key, choice in choices.items() if choice.is_unsure]:
         choices |= zip(unsure, _looked_at([pools[key][0] for key in unsure], space), strict=True)

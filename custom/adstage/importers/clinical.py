@@ -1,20 +1,22 @@
 """Clinical tables that follow no one study's layout: a user's own, and those of BIDS."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import pandas as pd
 
 from adstage.cohort.cohort import RANGES, class_names
 from adstage.cohort.tables import Table
-from adstage.importers.join import days, facts_of, from_cdr
+from adstage.cohort.visits import time_of, visit_key
+from adstage.importers.join import days, facts_of, from_cdr, person_key
+from adstage.importers.placing import STUDY
 from adstage.model.known import MISSING_CODE
 
 PEOPLE = ("participant_id", "subject", "subject_id", "patient_id", "patient", "ptid", "id")
 LABELS = ("label", "diagnosis", "dx", "group", "class", "diagnosis_bl")
 VISITS = ("session_id", "session", "visit", "viscode", "timepoint")
-DATES = ("date", "visit_date", "exam_date", "examdate", "examination_date", "scan_date")
+DATES = ("date", "visit_date", "exam_date", "examdate", "examination_date", "scan_date", "acq_time")
 NUMBERS = {
     "age": ("age", "age_bl"),
     "mmse": ("mmse", "mms"),
@@ -41,37 +43,67 @@ def _on_scale(table: Table, name: str, notes: list[str]) -> pd.Series:
     return values.drop(beyond.index).reindex(values.index)
 
 
-def _diagnoses(table: Table) -> pd.Series:
-    given = class_names(table.text(*LABELS))
+def _diagnoses(table: Table, column: str) -> pd.Series:
+    given = class_names(table.text(column))
     return given.mask(given.str.lower().isin(NO_DIAGNOSIS), "")
 
 
-@dataclass
-class Clinical:
-    """Reads the tables of one download. Its labels have one source: the diagnoses if there are any, or else the CDR."""
+def _joined_by(table: Table, scans: Sequence[dict[str, Any]]) -> str | None:
+    """What says which row is a scan's: its ``session``, its ``day``, or nothing but its person."""
+    visits, dated = set(table.text(*VISITS)) - {""}, any(name in table for name in DATES)
+    named = {visit for scan in scans if (visit := scan.get("visit")) and not visit.startswith(STUDY)}
+    if set(map(visit_key, visits)) & set(map(visit_key, named)):
+        return "session"
+    if dated and any("day" in scan for scan in scans):
+        return "day"
+    scales = [{time[0] for name in names if (time := time_of(name))} for names in (visits, named)]
+    several = table.text(*PEOPLE).loc[lambda ids: ids != ""].duplicated().any()
+    if visits and (several or scales[0] & scales[1]):
+        return "session"
+    return "day" if dated and several else None
 
-    tables: Sequence[Table]
-    label: str | None
-    notes: list[str] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        self.by_diagnosis = any(_diagnoses(table).ne("").any() for table in self.tables)
+def _facts(table: Table, by: str | None, source: str | None, label: str | None, notes: list[str]) -> pd.DataFrame:
+    """The usual columns under their usual names, and all others as they are. ``source`` is the column of labels."""
+    columns = {name: table.text(name) for name in table.cells.columns.difference(RESERVED)}
+    columns |= {name: _on_scale(table, name, notes) for name in NUMBERS}
+    columns |= {"sex": table.text("sex", "gender", "m_f")} | from_cdr(table.numbers("cdr_global", "cdr"))
+    if source:
+        del columns["unlabelled"]
+        columns |= {"label": _diagnoses(table, source), "label_from": table.text("label_from")}
+    if label and label in table:
+        columns[label] = table.text(label)
+    for name in ("bold", "confounds", "timeseries"):
+        if name in table:
+            columns[name] = table.text(name).map(lambda cell: cell and str(table.path.parent / cell))
+    dates = table.dates(*DATES)
+    columns |= {"day": days(dates)} if by == "day" else {"date": dates.dt.strftime("%Y-%m-%d")}
+    if by == "session":
+        columns["session"] = table.text(*VISITS)
+    return facts_of(table, table.text(*PEOPLE), **columns)
 
-    def facts(self, table: Table, by: Collection[str]) -> pd.DataFrame:
-        """The usual columns under their usual names, and all others as they are. ``by`` may hold session or day."""
-        columns = {name: table.text(name) for name in table.cells.columns.difference(RESERVED)}
-        columns |= {name: _on_scale(table, name, self.notes) for name in NUMBERS}
-        columns |= {"sex": table.text("sex", "gender", "m_f")} | from_cdr(table.numbers("cdr_global", "cdr"))
-        if self.by_diagnosis:
-            del columns["unlabelled"]
-            columns |= {"label": _diagnoses(table), "label_from": table.text("label_from")}
-        if self.label and self.label in table:
-            columns[self.label] = table.text(self.label)
-        for name in ("bold", "confounds", "timeseries"):
-            if name in table:
-                columns[name] = table.text(name).map(lambda cell: cell and str(table.path.parent / cell))
-        if "session" in by:
-            columns["session"] = table.text(*VISITS)
-        elif "day" in by:
-            columns["day"] = days(table.dates(*DATES))
-        return facts_of(table, table.text(*PEOPLE), **columns)
+
+def clinical_facts(
+    tables: Sequence[Table], scans: Sequence[dict[str, Any]], label: str | None, notes: list[str]
+) -> list[pd.DataFrame]:
+    """Frames for ``Download.facts``, those about visits first, so that the tables' names decide nothing.
+
+    Labels have one source: the first of LABELS that any table fills, or else the CDR. Tables that give one person or
+    visit two labels are refused, and a person's baseline diagnosis does not label a later visit.
+    """
+    source = next(
+        (name for name in LABELS if any(name in t and _diagnoses(t, name).ne("").any() for t in tables)), None
+    )
+    frames: dict[str | None, list[pd.DataFrame]] = {"session": [], "day": [], None: []}
+    for table in tables:
+        by = _joined_by(table, scans)
+        frames[by].append(_facts(table, by, source, label, notes))
+    by_visit = {person_key(p) for by in ("session", "day") for f in frames[by] for p in f["person"][f["label"].notna()]}
+    for facts in frames[None]:
+        facts.loc[facts["person"].map(person_key).isin(by_visit), ["label", "label_from", "cdr"]] = None
+    ordered = []
+    for by, own in frames.items():
+        if len(own) > 1:
+            ordered.append(pd.concat(own)[[*filter(None, ("person", by)), "label"]])
+        ordered += own
+    return ordered

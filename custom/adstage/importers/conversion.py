@@ -7,15 +7,27 @@ from collections.abc import Sequence
 import pandas as pd
 
 from adstage.cohort.visits import DAYS, days_of_key
-from adstage.errors import InputError
-from adstage.importers.join import Download, drop
+from adstage.errors import InputError, some
+from adstage.importers.join import Download, days, drop
 
-MCI, DEMENTIA = re.compile(r"[elsp]?mci|mild cognitive impairment"), re.compile(r"ad|dementia|demented|alzheimer.*")
+MCI = re.compile(r"mci\b|mild cognitive")
+DEMENTIA = re.compile(r"\bad\b|dement|alzheimer")
+NO_DEMENTIA = re.compile(r"\bno[nt]?[-_ ]?(dement|impair)|normal|control|healthy|unimpaired|^(cn|nc|nl|hc|smc|scd)$")
 SLACK_DAYS = 45  # a visit that was planned for the last month falls a little before or after it
 
 
-def _times(frame: pd.DataFrame, dated: bool) -> pd.Series:
-    return (frame["day"] if dated else frame["session"].map(days_of_key, na_action="ignore")).astype(float)
+def _has_dementia(diagnosis: str) -> bool | None:
+    """None for a word that says neither."""
+    if MCI.search(diagnosis := diagnosis.lower()) or NO_DEMENTIA.search(diagnosis):
+        return False
+    return True if DEMENTIA.search(diagnosis) else None
+
+
+def _times(frame: pd.DataFrame, clock: str) -> pd.Series:
+    """Days, by the column ``day``, ``date`` or ``session``."""
+    if clock == "date":
+        return days(pd.to_datetime(frame["date"]))
+    return (frame["day"] if clock == "day" else frame["session"].map(days_of_key, na_action="ignore")).astype(float)
 
 
 def _outcome(later: Sequence[tuple[float, bool]], limit: float) -> str:
@@ -31,21 +43,32 @@ def _outcome(later: Sequence[tuple[float, bool]], limit: float) -> str:
 
 def label_conversion(scans: pd.DataFrame, download: Download, months: float) -> None:
     """Label those with MCI ``stable`` or ``progressive``, and drop all others with the reason."""
-    frames = [facts for facts in download.facts if "label" in facts and facts["label"].notna().any()]
-    dated = any("day" in facts for facts in frames)
-    history = defaultdict(list)
-    for facts in (facts for facts in frames if ("day" if dated else "session") in facts):
-        visits = facts.assign(time=_times(facts, dated)).dropna(subset=["label", "time"])
-        for person, time, label in zip(visits["person"], visits["time"], visits["label"], strict=True):
-            history[person].append((time, bool(DEMENTIA.fullmatch(label.lower()))))
-    has_mci = scans["label"].map(lambda label: bool(MCI.fullmatch(str(label).lower())))
+    frames = [f.dropna(subset="label") for f in download.facts if "label" in f and {"day", "session"} & set(f)]
+    dated = [facts for facts in frames if "date" in facts and len(facts)]
+    clock = (
+        "day"
+        if any("day" in f for f in frames)
+        else "date"
+        if dated and all(f["date"].notna().all() for f in dated)
+        else "session"
+    )
+    history, unknown = defaultdict(list), set()
+    for facts in (facts for facts in frames if clock in facts):
+        for person, time, label in zip(facts["person"], _times(facts, clock), facts["label"], strict=True):
+            if (demented := _has_dementia(label)) is None:
+                unknown.add(label)
+            elif time == time:
+                history[person].append((time, demented))
+    if unknown:
+        download.notes.append(f"Visits with these diagnoses say nothing of conversion: {some(sorted(unknown))}.")
+    has_mci = scans["label"].map(lambda label: bool(MCI.search(str(label).lower())))
     if not history or not has_mci.any():
         raise InputError(
             "--label conversion needs people with MCI, and their later diagnoses by date or by visits such as m12."
         )
     drop(scans, scans["label"].isna(), scans["unlabelled"])
     drop(scans, ~has_mci, "not MCI at the scan")
-    drop(scans, (start := _times(scans, dated)).isna(), "the time of the scan is not known")
+    drop(scans, (start := _times(scans, clock)).isna(), "the time of the scan is not known")
     outcome = pd.Series(
         [
             _outcome([(time - now, demented) for time, demented in history[person] if time > now], months * DAYS["m"])
@@ -53,6 +76,6 @@ def label_conversion(scans: pd.DataFrame, download: Download, months: float) -> 
         ],
         scans.index,
     )
-    drop(scans, outcome == "", f"followed too briefly to know the diagnosis at {months:g} months")
+    drop(scans, outcome == "", f"followed too briefly, or too seldom, to know the diagnosis at {months:g} months")
     drop(scans, ~outcome.isin(["stable", "progressive"]), outcome)
     scans["label"] = scans["label"].mask(scans["dropped"] == "", outcome)

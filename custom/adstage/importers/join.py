@@ -109,13 +109,16 @@ def _exactly(scans: pd.DataFrame, known: pd.DataFrame, keys: list[str], column: 
 def _looked_up(scans: pd.DataFrame, facts: pd.DataFrame, column: str, window: int) -> pd.Series:
     """For each scan, the value at its own session, or at the nearest visit within the window that has one.
 
-    A scan that has neither gets the value on which all the person's visits agree.
+    A scan that cannot be placed in time gets the value of the person's one row, or if it names no visit at all, the
+    value on which their rows agree.
     """
     keys = [name for name in KEYS if name in facts]
     known = facts[[*keys, column]].dropna().drop_duplicates()
     found = _nearest(scans, known, column, window) if "day" in keys else _exactly(scans, known, keys, column)
-    if len(keys) > 1 and (timeless := scans["session"].isna() & scans["day"].isna()).any():
+    if len(keys) > 1 and (unplaced := scans[keys[1]].isna()).any():
         agreed = facts[["person", column]].dropna().drop_duplicates().drop_duplicates("person", keep=False)
+        single = scans["person"].isin(facts["person"].drop_duplicates(keep=False))
+        timeless = unplaced & (single | (scans["session"].isna() & scans["day"].isna()))
         found = found.astype(object).mask(timeless, _exactly(scans, agreed, ["person"], column))
     return found
 
@@ -144,7 +147,9 @@ def join(download: Download, window: int | None = None) -> pd.DataFrame:
     reason = f"no diagnosis within {window} days of the scan" if dated else "no diagnosis or CDR"
     scans["unlabelled"] = scans["unlabelled"].astype(object).fillna(reason)
     if any("label" in facts and {"session", "day"} & set(facts) for facts in download.facts):
-        timeless = scans["session"].isna() & scans["day"].isna() & (scans["unlabelled"] == reason)
+        plain = scans["unlabelled"] == reason
+        scans.loc[plain & scans["day"].isna(), "unlabelled"] = "no diagnosis or CDR in a row for its visit"
+        timeless = scans["session"].isna() & scans["day"].isna() & plain
         scans.loc[timeless, "unlabelled"] = "its path names no visit, and the person has no one diagnosis"
     return scans.sort_values(["subject", "day", "session"], kind="stable")
 

@@ -15,13 +15,12 @@ import dcm2niix
 import nibabel as nib
 
 from adstage.cohort import dicoms
-from adstage.cohort.dicoms import Series
+from adstage.cohort.dicoms import MAX_ZIP_BYTES, MAX_ZIP_FILES, Series
 from adstage.cohort.ranking import T1_NAME, Candidate, choose
 from adstage.errors import ScanError, some
 from adstage.files import read_json
 
 UNEVEN = re.compile(r"Interslice distance varies|Missing images|Slice positions repeated|not divisible by", re.I)
-MAX_ZIP_BYTES, MAX_ZIP_FILES = 5_000_000_000, 100_000
 WITH_CONTRAST = "it was taken with a contrast agent, which the model has not seen"
 
 
