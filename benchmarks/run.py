@@ -37,9 +37,10 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["ADSTAGE_HOME"] = f"{scratch}/home"
             rows = list(PARTS[part](Bench(options.data.absolute(), options.peers.absolute(), Path(scratch))))
-        print(f"\n## {part}\n")
-        for cells in (list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)):
-            print("| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
+            print(f"\n## {part}\n")
+            for cells in (list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)):
+                shown = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells)
+                print("| " + " | ".join(shown) + " |", flush=True)
 
 
 if __name__ == "__main__":
