@@ -4,6 +4,7 @@ import errno
 import io
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import TracebackType
@@ -60,6 +61,7 @@ def _show(kind: type[BaseException], error: BaseException, trace: TracebackType 
 def own_process() -> None:
     """For a process that is ours alone: errors end in one line, and a polite kill unwinds like Ctrl-C."""
     sys.excepthook = _show
+    warnings.filterwarnings("ignore", module="pydicom")  # a damaged file gets its own line, and these quote its header
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not end the job
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

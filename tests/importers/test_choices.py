@@ -74,6 +74,11 @@ def test_class_folders_keep_one_t1w_a_person(cohort_of):
     assert [row[1] for row in cohort_of(images, {})[0]] == [name for name in images if name.endswith("_t1.nii")]
 
 
+def test_class_folders_of_any_name_are_read_beside_a_table_of_others(cohort_of, capsys):
+    assert len(cohort_of(["treated/a.nii", "untreated/b.nii"], TWO)[0]) == 2
+    assert "t.csv is not used" in capsys.readouterr().out
+
+
 def test_a_tie_is_put_to_the_user_who_settles_it(cohort_of, capsys):
     images = ["P01/t1_mprage.nii", "P01/t1_spgr.nii", "P02/t1_spgr.nii", "P02/flair.nii"]
     assert [row[0] for row in cohort_of(images, TWO)[0]] == ["P02"]

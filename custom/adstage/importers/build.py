@@ -50,8 +50,15 @@ def _tables(folder: Path, given: Sequence[object], out: Path) -> list[Table]:
     return found
 
 
+def _are_people(by_class: Download, tables: Sequence[Table]) -> bool:
+    """Whether what looked like class folders are the people of a table, in a column that we do not know."""
+    names = {scan["label"] for scan in by_class.scans if "label" in scan and not is_stage(scan["label"])}
+    columns = (table.cells[column] for table in tables for column in table.cells if column not in clinical.LABELS)
+    return any(cells.is_unique and cells.isin(names).any() for cells in columns)
+
+
 def _recognise(folder: Path, tables: list[Table], label: str | None, id_pattern: str | None, given: bool) -> Download:
-    if not (images := list(find_images(folder))):
+    if not (images := find_images(folder)):
         raise InputError(f"{folder} holds no scans.")
     volumes = [path for path in images if not is_picture(path)]
     download = (
@@ -62,12 +69,13 @@ def _recognise(folder: Path, tables: list[Table], label: str | None, id_pattern:
     )
     if download is None and given:
         raise InputError(f"No id in {tables[0].path.name} is part of a scan's path in {folder}.")
-    if download := download or class_folders(folder, volumes or images, id_pattern):
-        if download.facts or not tables:
-            return download
-        if any(is_stage(scan.get("label", "")) for scan in download.scans):
-            download.notes.append(f"{tables[0].path.name} is not used: none of its ids is in the scans' paths.")
-            return download
+    if download is not None:
+        return download
+    if (download := class_folders(folder, volumes or images, id_pattern)) and not _are_people(download, tables):
+        download.notes += [
+            f"{table.path.name} is not used: none of its ids is in the scans' paths." for table in tables
+        ]
+        return download
     if tables:
         raise InputError(
             f"No id in {tables[0].path.name} is part of a scan's path. Its ids belong in a column named subject or id."

@@ -1,6 +1,8 @@
 """A classifier as it stands before the first step of training."""
 
+import json
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -44,12 +46,18 @@ def _fit_numeric(member: Member, dataset: ViewDataset) -> None:
     head.get_parameter("bias")[present] = rows[:, -1]
 
 
+def _plain_attributes(part: object) -> dict[str, str]:
+    """Those that are numbers, text, or lists and dicts of them."""
+    found = {}
+    for name, value in vars(part).items():
+        with suppress(TypeError, ValueError):
+            found[name] = json.dumps(value)
+    return found
+
+
 def fitting_parts(loss: object, optimizer: torch.optim.Optimizer, schedule: object, parent: Model | None) -> list[Any]:
     """What shapes a training besides its data and recipe, so that a run is not resumed under others."""
-    described = [
-        (type(part).__name__, {name: v for name, v in vars(part).items() if isinstance(v, int | float | str)})
-        for part in (loss, optimizer, schedule)
-    ]
+    described = [(type(part).__name__, _plain_attributes(part)) for part in (loss, optimizer, schedule)]
     weights = content_hash([parent.folder / "models" / "model.pt"]) if parent and parent.folder else ""
     return [described, optimizer.defaults, weights]
 
