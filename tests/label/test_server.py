@@ -168,3 +168,21 @@ def test_an_upload_passes_the_gate(client, studies, tmp_path):
     mask = save(tmp_path / "mask.nii.gz", (scan.get_fdata() > 0).astype("u1"), scan.affine)
     with pytest.raises(MONAILabelClientException, match="mask or a label map"):
         client.infer("stage", "", {}, file=str(mask))
+
+
+def test_a_moved_scan_keeps_its_label_and_another_of_its_name_does_not_get_it(cohort, tmp_path, capsys):
+    folder, (first, second, third) = tmp_path / "studies", sorted((cohort.parent / "t1").iterdir())[:3]
+    (folder / "done").mkdir(parents=True)
+    shutil.copy(first, folder / "a.nii.gz"), shutil.copy(second, folder / "b.nii.gz")
+    (label := tmp_path / "label.json").write_text('{"label": "AD"}')
+    studies = Studies(folder, ["CN", "AD"], "mni", tmp_path)
+    for name in "ab":
+        studies.save_label(name, str(label), "final", {})
+    (folder / "a.nii.gz").rename(folder / "done" / "renamed.nii.gz")
+    (folder / "b.nii.gz").unlink()
+    shutil.copy(third, folder / "done" / "b.nii.gz")
+    studies.refresh()
+    for store in (studies, Studies(folder, ["CN", "AD"], "mni", tmp_path)):
+        labels = {scan.images[0].name: scan.label for scan in store.readable(store.list_images())}
+        assert labels == {"renamed.nii.gz": "AD", "b.nii.gz": ""}
+    assert "labelled scan b (AD) is no longer" in capsys.readouterr().out

@@ -17,7 +17,8 @@ from adstage.cohort.scans import PICTURES, VOLUMES, Scan, is_picture, stem, uniq
 from adstage.errors import InputError, ScanError, one_line
 from adstage.files import safe_name
 from adstage.ledger import Ledger
-from adstage.preprocess.cache import parts_of
+from adstage.notes import say
+from adstage.preprocess.cache import content_hash, parts_of
 from adstage.preprocess.reading import read_picture, read_volume
 
 OWN_FOLDERS = ("labels", "candidates")
@@ -51,18 +52,45 @@ class Studies(LocalDatastore):
     def _filename(self, id: str, ext: str) -> str:
         return ext.removeprefix(NESTED) if ext.startswith(NESTED) else id + ext
 
-    def _add_non_existing_images(self) -> int:
-        self._init_from_datastore_file()
-        objects = self._datastore.objects
-        known = {self.folder / self._filename(name, entry.image.ext) for name, entry in objects.items()}
+    def _file_of(self, image_id: str) -> Path:
+        return self.folder / self._filename(image_id, self._datastore.objects[image_id].image.ext)
+
+    def _new_images(self) -> list[tuple[str, Path]]:
+        """The scans that the datastore does not hold yet, each with a name."""
+        known = set(map(self._file_of, self._datastore.objects))
         found = [
             p
             for p in find_images(self.folder)
             if p != self.folder and p.relative_to(self.folder).parts[0] not in OWN_FOLDERS
         ]
-        new = [
+        return [
             (safe_name(name), path) for name, path in zip(unique_names(found), found, strict=True) if path not in known
         ]
+
+    def _moved_to(self, image_id: str) -> Path | None:
+        """The one new scan that has the content which was labelled; for a label of format 1, which has its name."""
+        content, name = self._datastore.objects[image_id].image.info.get("content"), self._file_of(image_id).name
+        new = (path for _, path in self._new_images() if path.exists())
+        same = [path for path in new if (content_hash([path]) == content if content else path.name == name)]
+        return same[0] if len(same) == 1 else None
+
+    def _remove_non_existing(self) -> int:
+        """A labelled scan that was moved or renamed keeps its id, and so its label. One that is gone is reported."""
+        self._init_from_datastore_file()
+        for image_id, entry in self._datastore.objects.items():
+            if not entry.labels or self._file_of(image_id).exists():
+                continue
+            if path := self._moved_to(image_id):
+                entry.image.ext = NESTED + path.relative_to(self.folder).as_posix()
+                self._update_datastore_file()
+            else:
+                stage = self.get_label_info(image_id, "final").get("stage", "no stage")
+                say(f"The labelled scan {image_id} ({stage}) is no longer in the studies; its label is not used.")
+        return super()._remove_non_existing()
+
+    def _add_non_existing_images(self) -> int:
+        self._init_from_datastore_file()
+        objects, new = self._datastore.objects, self._new_images()
         for name, path in new:
             place = path.relative_to(self.folder).as_posix()
             entry = DataModel(info={"name": path.name}, ext=NESTED + place)
@@ -142,6 +170,8 @@ class Studies(LocalDatastore):
     def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
         """A final label must give one stage: by name, or as the only segment that is not empty."""
         self.path_of(image_id)
+        if image_id not in self._datastore.objects:
+            raise InputError(f"There is no image {image_id!r} in the studies folder.")
         _plain_name("tag", label_tag)
         if label_tag == "final":
             stated = self._stated_stage(Path(label_filename), label_info)
@@ -149,6 +179,7 @@ class Studies(LocalDatastore):
                 raise InputError(f"The label is {stated!r}, but the stages are {', '.join(self.classes)}.")
             label_info = label_info | {"stage": stage}
         self._reserve_label(image_id, label_tag, self._to_id(Path(label_filename).name)[1])
+        self._datastore.objects[image_id].image.info["content"] = content_hash([self.path_of(image_id)])
         return super().save_label(image_id, label_filename, label_tag, label_info)
 
     def remove_label(self, label_id: str, label_tag: str) -> None:
