@@ -16,11 +16,10 @@ from adstage.cohort.scans import Scan
 from adstage.errors import ScanError
 from adstage.features.layout import picture_layout
 from adstage.features.views import picture_views
-from adstage.model.inputs import PrepareScan, prepare
+from adstage.model.inputs import PrepareScan
 from adstage.model.likeness import Likeness
 from adstage.model.store import open_model
 from adstage.preprocess import evidence, gate, t1
-from adstage.preprocess.cache import Cache
 from adstage.preprocess.geometry import Volume
 from adstage.preprocess.reading import read_volume
 from adstage.workflow.runner import run
@@ -59,8 +58,8 @@ def _beyond(figures: dict[str, float]) -> dict[str, float]:
 
 def margins(bench: Bench) -> Iterator[Row]:
     """An impostor counts under the limit that it breaks by the most, since that one it would need to get past last."""
-    transform, scans = PrepareScan(open_model().recipe, Cache()), _real_scans(bench.data)
-    items = prepare(scans, transform)
+    transform, scans = PrepareScan(open_model().recipe), _real_scans(bench.data)
+    items = transform.each(scans)
     real = pd.DataFrame([item.image.facts["quality"] for item in items if item.image])
     caught, passed, made = defaultdict(list), [], 0
     for scan in scans[::47]:

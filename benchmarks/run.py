@@ -9,13 +9,16 @@ import admission
 import commands
 import importing
 import kernels
+import release
 import training
+from adstage.machine import keep_freed_memory
 from tools import Bench
 
 PARTS = {
     "kernels": kernels.features,
     "t1": kernels.t1,
     "training": training.throughput,
+    "release": release.throughput,
     "paper": training.paper_step,
     "commands": commands.interfaces,
     "scale": commands.scale,
@@ -33,6 +36,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="the folder of real scans")
     parser.add_argument("--peers", type=Path, required=True, help="a Python that has benchmarks/peers.txt installed")
     options = parser.parse_args()
+    keep_freed_memory()  # as the adstage command does
     for part in options.parts:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["ADSTAGE_HOME"] = f"{scratch}/home"

@@ -10,13 +10,16 @@ import torch
 
 from adstage.files import read_json
 from adstage.report.page import with_interval
+from adstage.stats.scores import score
 from adstage.study.simulate import simulate_cohort
 from adstage.workflow.runner import configured, run
 from tools import Bench, Row, process, seconds
 
 PAPER_STEP = """
 import sys, time
+from adstage.machine import keep_freed_memory
 from adstage.workflow.runner import configured
+keep_freed_memory()
 options = {"data": sys.argv[1], "out": sys.argv[2], "inputs": "t1,texture"}
 with configured("train", options, ["gscanet_paper"]) as workflow:
     trainer = workflow.parser.get_parsed_content("train::trainer")
@@ -43,17 +46,16 @@ def _both(name: str, options: dict[str, Any], out: Path) -> Row:
     """Ours includes validation, checkpoints and MLflow; the stock trainer has no validation or checkpoint."""
     with configured("train", options | {"out": out / "ours", "explain": 0, "quiet": True, "grading": 0}) as workflow:
         get, spent = workflow.parser.get_parsed_content, Counter[str]()
-        trainer, dataset, settings, tester = map(
-            get, ("train::trainer", "train::dataset", "settings", "test::evaluator")
-        )
+        trainer, dataset, settings = map(get, ("train::trainer", "train::dataset", "settings"))
+        tested = get("recipe").views(get("participants").side("test"))
         trainer.prepare_batch = _clocked(trainer.prepare_batch, spent, "augment")
         trainer._process_function = _clocked(trainer._process_function, spent, "step")
         validator = get("validate::evaluator")
         validator.run = _clocked(validator.run, spent, "validate")
         with get("tracker").running():
             ours = seconds(trainer.run)
-        tester.run()
-        auc, epochs, network = tester.state.metrics["auc"], trainer.state.max_epochs, get("model_def").build()
+        auc = score(get("classifier"), tested).scored().values()["auc"]
+        epochs, network = trainer.state.max_epochs, get("model_def").build()
 
     data = tuple(
         {"image": sample["image"], "label": int(sample["label"])}
@@ -64,20 +66,18 @@ def _both(name: str, options: dict[str, Any], out: Path) -> Row:
     torch.save(given | {"batch_size": settings.batch_size, "learning_rate": settings.learning_rate}, out / "given.pt")
     theirs = float(process(Path(__file__).with_name("stock.py"), out)[2].splitlines()[-1])
     network.load_state_dict(torch.load(out / "stock.pt"))
-    tester.network = network
-    tester.run()
     rate, overhead = epochs * len(dataset) / ours, ours - spent["step"] - spent["validate"]
     speeds = {"adstage (samples/s)": rate, "Stock (samples/s)": theirs, "Ratio": rate / theirs}
     shares = {
         "Loading, logging, checkpoints": f"{overhead / ours:.0%}",
         "Augmentation": f"{spent['augment'] / ours:.0%}",
     }
-    return {"Case": name, **speeds, **shares, "AUC": auc, "Stock AUC": tester.state.metrics["auc"]}
+    return {"Case": name, **speeds, **shares, "AUC": auc, "Stock AUC": score(network, tested).scored().values()["auc"]}
 
 
-def throughput(bench: Bench) -> Iterator[Row]:
+def cases(bench: Bench) -> dict[str, dict[str, Any]]:
     slabs, brains = bench.data / "oasis1" / "cohort.csv", simulate_cohort(bench.scratch / "brains", people=40)
-    cases = {
+    return {
         "X-FASNet, slabs, 3 epochs": {"data": slabs},
         "X-FASNet, pictures, 1 epoch": {"data": bench.data / "kac" / "cohort.csv", "split": "slice", "epochs": 1},
         "GSCANet, slabs, 6 epochs": {"data": slabs, "model": "gscanet", "epochs": 6},
@@ -88,7 +88,10 @@ def throughput(bench: Bench) -> Iterator[Row]:
             "epochs": 2,
         },
     }
-    for number, (name, options) in enumerate(cases.items()):
+
+
+def throughput(bench: Bench) -> Iterator[Row]:
+    for number, (name, options) in enumerate(cases(bench).items()):
         yield _both(name, options, bench.scratch / str(number))
 
 

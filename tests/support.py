@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import torch
+from mlflow import MlflowClient
 from pydicom.dataset import FileDataset, FileMetaDataset
 from pydicom.uid import ExplicitVRLittleEndian, MRImageStorage, generate_uid
 
@@ -21,15 +23,17 @@ SMALL = {
 
 
 def adstage(*words, status=0):
-    threads = torch.get_num_threads()
-    try:
-        assert main([str(word) for word in words]) == status
-    finally:
-        torch.set_num_threads(threads)
+    assert main([str(word) for word in words]) == status
 
 
 def python(*words, **options):
     return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, timeout=400, **options)
+
+
+def tracked():
+    """The client of the tests' MLflow store, and its runs, the latest first."""
+    client = MlflowClient(f"sqlite:///{os.environ['ADSTAGE_HOME']}/mlflow.db")
+    return client, client.search_runs([client.get_experiment_by_name("adstage").experiment_id])
 
 
 def metrics(folder):

@@ -1,37 +1,63 @@
 import ast
+import json
+import re
+from collections import defaultdict
+from graphlib import TopologicalSorter
+from pydoc import locate
 
 from support import ROOT
 
-LAYERS = [
-    *(
-        "errors",
-        "files",
-        "ledger",
-        "notes",
-        "machine",
-        "cohort",
-        "preprocess",
-        "features",
-        "networks",
-        "model",
-        "handlers",
-    ),
-    *("report", "importers", "workflow", "study", "label", "cli", "__main__"),
-]
+BASE = ["errors", "files", "host", "blueprint", "ledger", "notes", "machine"]
+PACKAGES = ["cohort", "preprocess", "features", "data", "networks", "model", "stats", "fitting", "explain", "handlers"]
+LAYERS = [*BASE, *PACKAGES, "report", "importers", "workflow", "study", "label", "api", "cli", "__main__"]
 PACKAGE = ROOT / "custom" / "adstage"
+CONFIGS = sorted((ROOT / "configs").glob("*.json"))
 
 
-def imported_layers(path):
+def imported_names(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            for name in (f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".") for alias in node.names):
-                if name[0] == "adstage" and name[1:] and name[1] in LAYERS:
-                    yield name[1]
+            yield from (f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names)
 
 
-def test_imports_go_one_way():
+def own_names_in(config):
+    """Targets, and whatever an expression imports or calls."""
+    return re.findall(r"adstage(?:\.\w+)+", config.read_text())
+
+
+def uses():
+    """The layers that each layer uses. What a config names is used by workflow, which runs the configs."""
+    named = [("workflow", name) for config in CONFIGS for name in own_names_in(config)]
     for path in PACKAGE.rglob("*.py"):
-        if (layer := path.relative_to(PACKAGE).parts[0].removesuffix(".py")) != "__init__":
-            allowed = [layer] if layer == "networks" else LAYERS[: LAYERS.index(layer) + 1]
-            allowed = [name for name in allowed if name != "study" or layer in ("study", "cli")]
-            assert set(imported_layers(path)) <= set(allowed), path
+        named += [(path.relative_to(PACKAGE).parts[0].removesuffix(".py"), name) for name in imported_names(path)]
+    found = defaultdict(set)
+    for layer, name in named:
+        package, _, used = name.partition(".")
+        if package == "adstage" and layer != "__init__":
+            found[layer] |= {used.partition(".")[0]} - {layer, "__version__", ""}
+    return found
+
+
+def test_imports_and_the_configs_targets_go_one_way():
+    found = uses()
+    TopologicalSorter(found).prepare()  # raises on a cycle
+    for layer, used in found.items():
+        assert used <= set(LAYERS[: LAYERS.index(layer)]), layer
+    assert not found["networks"]
+    assert "study" not in found["label"]
+
+
+def test_every_own_target_exists():
+    assert [name for config in CONFIGS for name in own_names_in(config) if locate(name) is None] == []
+
+
+def test_no_object_is_declared_twice_in_a_config():
+    def components(value):
+        if isinstance(value, dict) and "_target_" in value:
+            yield json.dumps(value, sort_keys=True)
+        for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+            yield from components(inner)
+
+    for config in CONFIGS:
+        declared = list(components(json.loads(config.read_text())))
+        assert len(declared) == len(set(declared)), config.name

@@ -69,11 +69,15 @@ CHOOSING = (
 COMMANDS = {  # the config or function that does the work, the options, and what it is for
     "demo": ("study.demo:demo", "--out --people --epochs", "train and apply both networks on simulated data"),
     "cohort": ("importers.build:build_cohort", f"FOLDER --out {CHOOSING}", "make a cohort table from a download"),
-    "preprocess": ("preprocess", "INPUT --out --space --scheduler", "align raw T1w scans, with quality control"),
+    "preprocess": (
+        "preprocess",
+        "INPUT --out --space --scheduler --overlay",
+        "align raw T1w scans, with quality control",
+    ),
     "train": ("train", f"{TRAINING} --split --trust", "train a model and test it on held-out people"),
     "evaluate": (
         "evaluate",
-        "--data --run --out --visits --space --atlas --scheduler --trust",
+        "--data --run --out --visits --space --atlas --scheduler --trust --overlay",
         "score people a run never saw",
     ),
     "cv": (
@@ -84,7 +88,7 @@ COMMANDS = {  # the config or function that does the work, the options, and what
     "ablate": ("study.ablation:ablate", f"{TRAINING} --split --compare", "run the ablations and comparison networks"),
     "predict": (
         "inference",
-        "INPUT --run --out --space --atlas --scheduler --trust",
+        "INPUT --run --out --space --atlas --scheduler --trust --overlay",
         "assess scans, with a report for each",
     ),
     "export": ("study.export:export", "--run --out --name --no-onnx --trust", "write a portable bundle, with ONNX"),
@@ -92,7 +96,7 @@ COMMANDS = {  # the config or function that does the work, the options, and what
 }
 TAKE_CONFIG_KEYS = ("preprocess", "train", "evaluate", "cv", "ablate", "predict")
 TEXT_KEYS = ("init_from", "cache_dir")
-UNUSED_BY_SCANS = ("mlflow", "sklearn", "skimage", "matplotlib.pyplot")
+SLOW_TO_IMPORT = ("mlflow", "sklearn", "matplotlib.pyplot")
 
 
 class Parser(argparse.ArgumentParser):
@@ -145,12 +149,13 @@ def _config_keys(words: Sequence[str]) -> dict[str, Any]:
     return keys
 
 
-def _import_monai(command: str) -> None:
-    """Import MONAI with less work.
+def _start_torch(*, plain_scans: bool) -> None:
+    """Set up the command's own process, and import MONAI with less work.
 
-    It loads every optional package that it finds, and the garbage collector keeps rereading all that they create.
+    MONAI loads every optional package that it finds, and the garbage collector keeps rereading all that they create.
+    A job on ``plain_scans`` has no overlay and no key of a config, so none of MONAI's parts for those packages.
     """
-    hidden = UNUSED_BY_SCANS if command in ("predict", "preprocess") else ()
+    hidden = SLOW_TO_IMPORT if plain_scans else ()
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     gc.disable()
     import_module("monai")
@@ -158,6 +163,7 @@ def _import_monai(command: str) -> None:
     gc.enable()
     for name in hidden:
         del sys.modules[name]
+    import_module("adstage.machine").keep_freed_memory()
 
 
 def _dispatch(words: Sequence[str] | None) -> None:
@@ -168,7 +174,7 @@ def _dispatch(words: Sequence[str] | None) -> None:
         raise InputError(f"There is no option {unknown[0]}. See adstage {command} --help.")
     options |= _config_keys(unknown)
     if words is None and command != "cohort":
-        _import_monai(command)
+        _start_torch(plain_scans=command in ("predict", "preprocess") and not unknown and "overlays" not in options)
     module, _, function = COMMANDS[command][0].partition(":")
     if function:
         getattr(import_module(f"adstage.{module}"), function)(**options)

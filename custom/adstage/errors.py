@@ -2,12 +2,18 @@
 
 import errno
 import io
+import re
 import signal
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import TracebackType
+
+# MONAI's words for a part of a config, other than ours, that it could not build. Its errors have no types of their own.
+CONFIG_FAULT = re.compile(
+    r"Failed to instantiate component '(?!adstage\.)(?P<part>[^']*)'|Cannot locate class|detected circular references"
+)
 
 
 class InputError(ValueError):
@@ -20,7 +26,18 @@ class ScanError(InputError):
 
 def user_error(error: BaseException | None) -> InputError | OSError | None:
     """The cause worth showing, from inside the wrappers that MONAI puts around an error; None for a bug."""
-    while error is not None and not isinstance(error, InputError | OSError):
+    stock_part = None
+    while error is not None:
+        if isinstance(error, InputError | OSError):
+            return error
+        if fault := CONFIG_FAULT.match(str(error)):
+            stock_part = InputError(f"{fault['part'] or 'The config'} cannot be built: {one_line(root_cause(error))}")
+        error = error.__cause__
+    return stock_part
+
+
+def root_cause(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
         error = error.__cause__
     return error
 

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pandas as pd
 
+PathLike = str | os.PathLike[str]
+Names = str | Sequence[str] | None  # as ``as_list`` reads them
 FORMULA = re.compile(r"(?![+-]?[\d.,]+(e[+-]?\d+)?$)[=+\-@\t\r]")
 
 

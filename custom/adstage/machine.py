@@ -9,9 +9,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from tqdm import tqdm
 
 from adstage.errors import InputError
+from adstage.host import environment_restored
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -30,21 +32,17 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def choose_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device("cpu")
-
-
-def has_bfloat16(device: torch.device | str) -> bool:
-    """Whether the hardware computes in bfloat16; emulating it is slower than float32."""
-    if torch.device(device).type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+def join_processes() -> None:
+    """Under ``torchrun``, meet the job's other processes."""
+    if world_size() > 1 and not dist.is_initialized():
+        dist.init_process_group()
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. Mapping each batch's tensors afresh takes a third of a whole-brain step."""
+    """Have glibc reuse large blocks. Mapping each batch's tensors afresh takes a third of a whole-brain step.
+
+    It cannot be undone, so it is only for a process that is ours alone.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
         mallopt(trim_threshold, 2**31 - 1)
@@ -58,8 +56,13 @@ def cluster(scheduler: str) -> Iterator["Client"]:
         from distributed import Client
     except ImportError as error:
         raise InputError("--scheduler needs Dask: install adstage with its [dask] extra.") from error
-    local = {"threads_per_worker": 1, "dashboard_address": None}
-    with Client(**local, host="127.0.0.1") if scheduler == "local" else Client(scheduler) as client:
+    if scheduler != "local":
+        with Client(scheduler, set_as_default=False) as client:
+            yield client
+        return
+    local = {"threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
+    with environment_restored(), Client(**local, set_as_default=False) as client:  # Dask sets its workers' here
+        client.run(keep_freed_memory)
         yield client
 
 

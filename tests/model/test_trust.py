@@ -2,13 +2,13 @@ import json
 import shutil
 import sys
 import types
-from functools import partial
 
 import pytest
 import torch
 
-from adstage.model.store import describe_model, open_model
-from adstage.model.trust import needs_trust
+from adstage.blueprint import Blueprint
+from adstage.model.store import open_model
+from adstage.model.trust import doubt_about_network
 from support import SMALL, adstage, probabilities
 
 OWN_NETWORK = """
@@ -77,19 +77,28 @@ def test_every_command_that_opens_a_model_asks_for_trust(cohort, xfasnet_run, tm
     ],
 )
 def test_an_argument_that_reaches_outside_needs_trust(target, arguments):
-    assert "could reach" in needs_trust(target, arguments)
+    assert "could reach" in doubt_about_network(Blueprint(target, arguments))
 
 
-def test_a_step_that_is_not_ours_is_refused(cohort, xfasnet_run, tmp_path, refused):
-    run = rewritten(
-        xfasnet_run, tmp_path, lambda old: {"recipe": old["recipe"] | {"t1_steps": [{"step": "os.system"}]}}
-    )
-    assert "'os.system', which is not one of" in refused("predict", cohort, "--run", run, "--out", tmp_path / "out")
+@pytest.mark.parametrize(
+    ("place", "stored"),
+    [
+        ("t1_steps", {"step": "np.save"}),
+        ("t1_steps", {"target": "os.system", "arguments": {}}),
+        ("transforms", {"target": "monai.transforms.io.dictionary.SaveImaged", "arguments": {"keys": "image"}}),
+        ("transforms", {"target": "monai.transforms.utility.dictionary.TorchIOd", "arguments": {"name": "Lambda"}}),
+        ("transforms", {"target": "monai.transforms.utility.array.torch.load", "arguments": {}}),
+        ("transforms", {"target": "monai.transforms.spatial.dictionary.Flipd", "arguments": {"keys": "$print(1)"}}),
+    ],
+)
+def test_a_transform_that_could_do_more_than_compute_needs_trust(cohort, xfasnet_run, tmp_path, refused, place, stored):
+    run = rewritten(xfasnet_run, tmp_path, lambda old: {"recipe": old["recipe"] | {place: [stored]}})
+    assert "--trust" in refused("predict", cohort, "--run", run, "--out", tmp_path / "out")
 
 
 def test_a_stored_network_downloads_no_pretrained_weights(xfasnet_run, tmp_path):
     stored = {"target": "monai.networks.nets.EfficientNetBN", "arguments": {"model_name": "efficientnet-b0"}}
-    assert open_model(rewritten(xfasnet_run, tmp_path, lambda _: stored)).arguments["pretrained"] is False
+    assert open_model(rewritten(xfasnet_run, tmp_path, lambda _: stored)).network.arguments["pretrained"] is False
 
 
 def test_a_timm_network_opens_without_trust(xfasnet_run, tmp_path, monkeypatch):
@@ -104,9 +113,7 @@ def test_a_timm_network_opens_without_trust(xfasnet_run, tmp_path, monkeypatch):
     timm.models, models._factory, factory.create_model = models, factory, create_model
     for module in (timm, models, factory):
         monkeypatch.setitem(sys.modules, module.__name__, module)
-    declared = describe_model(
-        open_model(xfasnet_run).recipe, partial(create_model, model_name="resnest14d.gluon_in1k", pretrained=True)
-    )
+    declared = Blueprint.of(create_model, {"model_name": "resnest14d.gluon_in1k", "pretrained": True})
     run = rewritten(xfasnet_run, tmp_path, lambda _: {"target": declared.target, "arguments": declared.arguments})
     assert isinstance(open_model(run).build().each_member()[0].network, torch.nn.Identity)
 

@@ -5,16 +5,17 @@ import pytest
 import torch
 from monai.bundle import ConfigParser
 
+from adstage.explain.gradcam import explain
 from adstage.features.layout import Layout
-from adstage.handlers.gradcam import explain
 from adstage.model.recipe import Recipe
-from adstage.model.store import describe_model
+from adstage.model.store import Model
 from adstage.networks import GSCANet, XFASNet
 from adstage.networks.blocks2d import RepVGGBlock
 from adstage.networks.blocks3d import GridPool
 from adstage.networks.loss import BalancedLoss
 from adstage.networks.precision import MixedPrecisionInferer, on_device
 from adstage.networks.xfasnet import VARIANTS, fold_repvgg
+from adstage.workflow.config import RunningConfig
 from support import ROOT
 
 NETWORKS = [
@@ -42,7 +43,9 @@ def test_comparison_networks_classify_and_explain(overlay, shape):
     recipe = Recipe(
         "whole", ["a", "b"], ["t1", "scores"], Layout(shape), [], scores=["mmse"], min_side=config.get("min_side", 0)
     )
-    classifier = describe_model(recipe, ConfigParser(config | {"recipe": recipe}).get_parsed_content("network")).build()
+    parser = ConfigParser(config | {"recipe": recipe})
+    network = parser.get_parsed_content("network_def")
+    classifier = Model(recipe, RunningConfig("train", parser).blueprint(network, "network_def")).build(network)
     views = torch.rand(2, 1, *shape)
     assert classifier(views).shape == (2, 2)
     assert explain(classifier, views, torch.ones(1), 1).maps.shape == (2, *shape)

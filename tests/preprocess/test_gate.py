@@ -11,7 +11,6 @@ from adstage.model.inputs import PrepareScan
 from adstage.model.store import open_model
 from adstage.preprocess import gate
 from adstage.preprocess.background import with_dark_background
-from adstage.preprocess.cache import Cache
 from adstage.preprocess.geometry import Volume
 from adstage.preprocess.reading import read_volume
 from adstage.preprocess.template import template
@@ -21,7 +20,7 @@ from support import SMALL, adstage, edited, predictions, probabilities, save, wr
 
 
 def statuses(made, affine, folder):
-    prepare = PrepareScan(open_model().recipe, Cache(folder / "cache"))
+    prepare = PrepareScan(open_model().recipe, cache_dir=folder / "cache")
     paths = ((name, save(folder / f"{name}.nii", np.asarray(voxels, "f4"), affine)) for name, voxels in made)
     return {name: prepare(Scan(name, name, (path,), space="mni")).status for name, path in paths}
 

@@ -12,7 +12,6 @@ from sklearn.metrics import roc_auc_score
 from adstage.cohort.cohort import find_scans
 from adstage.model.inputs import PrepareScan
 from adstage.model.store import open_model
-from adstage.preprocess.cache import Cache
 from adstage.study.simulate import simulate_cohort
 from support import SMALL, adstage, metrics, predictions, probabilities, python
 
@@ -121,7 +120,7 @@ def test_an_exported_bundle_reproduces_its_run_elsewhere(cohort, tmp_path, reque
     assert str(bundle) in done.stdout
     np.testing.assert_allclose(probabilities(tmp_path / "theirs"), expected, atol=1e-4)
 
-    item = PrepareScan(open_model(run).recipe, Cache())(find_scans(cohort).scans[0])
+    item = PrepareScan(open_model(run).recipe)(find_scans(cohort).scans[0])
     inputs = {"image": np.array(item.image["views"], "f4"), "numeric": np.array([item.numeric] * item.views, "f4")}
     session = onnxruntime.InferenceSession(bundle / "models" / "model.onnx")
     from_onnx = torch.tensor(session.run(None, {i.name: inputs[i.name] for i in session.get_inputs()})[0])

@@ -102,7 +102,7 @@ def test_the_example_lists_describe_the_same_scans():
     assert table[["subject", "image", "label"]].values.tolist() == listed[["subject", "image", "label"]].values.tolist()
 
 
-@pytest.mark.parametrize("run", ["format1/xfasnet", "format1/gscanet", "format2/gscanet"])
+@pytest.mark.parametrize("run", ["format1/xfasnet", "format1/gscanet", "format2/gscanet", "format3/vgg"])
 def test_a_stored_run_still_gives_its_answers(tmp_path, run):
     stored = ROOT / "tests" / "stored"
     adstage("evaluate", "--data", stored / "format1" / "cohort.csv", "--run", stored / run, "--out", tmp_path)

@@ -8,10 +8,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from mlflow import MlflowClient
 
-from adstage.model import dataset
-from support import SMALL, adstage, metrics, predictions, python, same_weights
+from adstage.data import views
+from support import SMALL, adstage, metrics, predictions, python, same_weights, tracked
 
 LONGER = [*SMALL["xfasnet"], "--epochs", 12, "--explain", 0, "--threads", 1]
 
@@ -44,8 +43,7 @@ def test_a_killed_training_resumes_to_the_same_weights(cohort, whole, tmp_path, 
     adstage(*command)
     assert "Resuming after epoch" in capsys.readouterr().out
     assert same_weights(tmp_path, whole)
-    client = MlflowClient(f"sqlite:///{os.environ['ADSTAGE_HOME']}/mlflow.db")
-    runs = client.search_runs([client.get_experiment_by_name("adstage").experiment_id])
+    runs = tracked()[1]
     assert [run.info.status for run in runs[:3]] == ["FINISHED", "FAILED", "KILLED"]
 
 
@@ -66,7 +64,7 @@ def test_a_full_disk_loses_nothing(cohort, whole, tmp_path, refused, monkeypatch
 
 
 def test_a_cohort_too_large_to_hold_streams_to_the_same_weights(cohort, whole, tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset, "MAX_HELD_BYTES", 0)
+    monkeypatch.setattr(views, "MAX_HELD_BYTES", 0)
     adstage("train", "--data", cohort, "--out", tmp_path, *LONGER)
     assert same_weights(tmp_path, whole)
 

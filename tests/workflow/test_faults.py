@@ -12,7 +12,7 @@ import pytest
 from mlflow import MlflowClient
 
 from adstage.cohort import tables
-from adstage.handlers.training import Checkpoints
+from adstage.handlers.checkpoints import Checkpoints
 from adstage.model import inputs
 from adstage.preprocess import cache
 from adstage.report.scan import ScanReports

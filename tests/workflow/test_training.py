@@ -1,4 +1,3 @@
-import os
 import shutil
 
 import nibabel as nib
@@ -6,18 +5,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from mlflow import MlflowClient
 from sklearn.metrics import roc_auc_score
 
 from adstage.model.store import open_model
-from support import SMALL, adstage, edited, metrics, predictions, probabilities, same_weights, save
+from support import SMALL, adstage, edited, metrics, predictions, probabilities, same_weights, save, tracked
 
 X, G = SMALL["xfasnet"], SMALL["gscanet"]
-
-
-def tracked():
-    client = MlflowClient(f"sqlite:///{os.environ['ADSTAGE_HOME']}/mlflow.db")
-    return client, client.search_runs([client.get_experiment_by_name("adstage").experiment_id])
 
 
 def test_a_run_holds_its_test_people_and_figures_that_follow_from_them(xfasnet_run):

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
 from adstage.cohort.discovery import find_t1_scans
 from adstage.cohort.scans import Scan, is_picture, unique_names
 from adstage.cohort.splits import check_supplied_split
-from adstage.cohort.tables import Table, is_table, key, read_content, read_table
+from adstage.cohort.tables import Table, frame_as_table, is_table, key, read_content, read_table
 from adstage.cohort.visits import in_order
 from adstage.errors import InputError
-from adstage.files import as_path
+from adstage.files import PathLike, as_list, as_path
 
 PATHS = ("image", "bold", "confounds", "timeseries")
 COLUMNS = ("subject", "image", "label", "scan", "slice", "visit", "date", "space", "split", "site", "sex", *PATHS[1:])
@@ -31,6 +31,7 @@ RANGES = {
 ASK_FOR_DATES = "Fill in the date column, name visits such as bl and m12, or use --visits all."
 SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 SEXES = {"m": 1.0, "male": 1.0, "man": 1.0, "f": 0.0, "female": 0.0, "woman": 0.0}
+Source: TypeAlias = PathLike | pd.DataFrame
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,8 @@ def _in_time(rows: pd.DataFrame, slices: pd.Series) -> pd.DataFrame:
         numbers, visits, dates, labels, places = zip(*own, strict=True)
         times, certain = in_order(visits, dates) if len(own) > 1 else ([()], True)
         order += [numbers[index] for index in sorted(range(len(own)), key=lambda index: (times[index], places[index]))]
-        first = {label for label, time in zip(labels, times, strict=True) if label and time == min(times)}
+        earliest = min(times)
+        first = {label for label, time in zip(labels, times, strict=True) if label and time == earliest}
         if not certain or len(first) > 1:
             unordered.add(subject)
     rows = rows.loc[order]
@@ -207,23 +209,32 @@ def _named(scans: list[Scan], sources: list[Path]) -> list[Scan]:
     return named
 
 
-def read_cohort_table(path: Path) -> Table:
-    table = _read_data_list(path) if path.suffix.lower() == ".json" else read_table(path, (*COLUMNS, *RANGES))
+def read_cohort_table(source: Path | pd.DataFrame) -> Table:
+    if isinstance(source, pd.DataFrame):
+        table = frame_as_table(source)
+    elif source.suffix.lower() == ".json":
+        table = _read_data_list(source)
+    else:
+        table = read_table(source, (*COLUMNS, *RANGES))
     if table.cells.empty:
-        raise InputError(f"{path.name} has no rows.")
+        raise InputError(f"{table.path.name} has no rows.")
     if "timeseries" not in table and "bold" not in table:
         table.require("image")
     return table
 
 
-def load_cohort(data: object, *, visits: str = "baseline", split: str = "person", space: str = "native") -> Cohort:
+def load_cohort(
+    data: Source | None, *, visits: str = "baseline", split: str = "person", space: str = "native"
+) -> Cohort:
     """A labelled cohort, with every named file present. Under ``split="slice"`` each picture is a scan."""
-    path = as_path(data)
-    if path.is_dir():
+    if not isinstance(data, pd.DataFrame) and (isinstance(data, list | tuple) or not as_list(data)):
+        raise InputError("--data is required, and must be one cohort table.")
+    source = data if isinstance(data, pd.DataFrame) else as_path(data)
+    if isinstance(source, Path) and source.is_dir():
         raise InputError(
-            f"{path} is a folder. Make a cohort table from it with: adstage cohort FOLDER --out cohort.csv"
+            f"{source} is a folder. Make a cohort table from it with: adstage cohort FOLDER --out cohort.csv"
         )
-    table = read_cohort_table(path)
+    table = read_cohort_table(source)
     table.require("subject", "label")
     if (blank := table.cells["subject"] == "").any():
         raise table.fault(blank.idxmax(), "subject is empty, and splits go by person. Fill it in.")
@@ -250,11 +261,18 @@ def load_cohort(data: object, *, visits: str = "baseline", split: str = "person"
     return Cohort(kept, table, set_aside)
 
 
-def find_scans(data: object, *, space: str = "native", any_kind: bool = False) -> Cohort:
+def find_scans(data: Source | Sequence[Source] | None, *, space: str = "native", any_kind: bool = False) -> Cohort:
     """Scans to assess, from any mix of scans, folders and tables. Labels and people are optional."""
     inputs: Sequence[object] = data if isinstance(data, list | tuple) else [] if data is None else [data]
+    frames = [frame for frame in inputs if isinstance(frame, pd.DataFrame)]
+    paths = [as_path(path) for path in inputs if not isinstance(path, pd.DataFrame) and as_list(path)]
+    if not frames and not paths:
+        raise InputError("--data is required.")
     scans, bare, table = [], [], None
-    for path in dict.fromkeys(map(as_path, inputs)):
+    for frame in frames:
+        table = read_cohort_table(frame)
+        scans += _scans(table, space, each_picture=False)
+    for path in dict.fromkeys(paths):
         if (is_table(path) or path.suffix.lower() == ".json") and not path.is_dir():
             table = read_cohort_table(path)
             scans += _scans(table, space, each_picture=False)

@@ -1,6 +1,7 @@
 """Stratified splits and folds, by person."""
 
-from collections import defaultdict
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -54,9 +55,17 @@ def assign_splits(
     return split
 
 
-def person_folds(scans: Sequence[Scan], *, folds: int, seed: object) -> dict[str, int]:
-    """Each person's fold. People are dealt out class by class, so both sizes and classes are even."""
-    people = [person for members in _shuffled_by_class(scans, [s.subject for s in scans], seed) for person in members]
+def person_folds(scans: Sequence[Scan], *, folds: int, seed: int | Sequence[int]) -> dict[str, int]:
+    """Each person's fold, stratified by their first label unless there are more folds than people of any class."""
+    from sklearn.model_selection import KFold, StratifiedKFold
+
+    labels = {scan.subject: scan.label for scan in reversed(scans)}
+    people = sorted(labels)
     if not 2 <= folds <= len(people):
         raise InputError(f"--folds is {folds}, but must be from 2 to the number of people, {len(people)}.")
-    return {person: index % folds for index, person in enumerate(people)}
+    splitter = StratifiedKFold if folds <= max(Counter(labels.values()).values()) else KFold
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # of a class with fewer people than folds
+        shuffled = splitter(folds, shuffle=True, random_state=np.random.RandomState(seed))
+        drawn = list(shuffled.split(people, [labels[person] for person in people]))
+    return {people[index]: fold for fold, (_, held) in enumerate(drawn) for index in held}

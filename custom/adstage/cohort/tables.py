@@ -214,6 +214,25 @@ def read_table(path: Path, known: Collection[str]) -> Table:
     return Table(path, frame.loc[:, frame.columns != ""])
 
 
+def _frame_text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():  # pandas makes floats of whole numbers beside a gap
+        return str(int(value))
+    return _plain(str(value).removesuffix(" 00:00:00"))
+
+
+def frame_as_table(frame: pd.DataFrame) -> Table:
+    """A DataFrame as if it were a file in the working directory. Rows count from 0, and a named index is a column."""
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(named).reset_index(drop=True)
+    names = [key(str(name)) for name in frame.columns]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"The DataFrame has two columns named {twice[0]!r}. Remove or rename one.")
+    if len(frame) > MAX_ROWS:
+        raise InputError(f"The DataFrame is over the limit of {MAX_ROWS:,} rows.")
+    cells = frame.astype(object).map(_frame_text, na_action="ignore").astype(object).fillna("").astype(str)
+    return Table(Path.cwd() / "DataFrame", cells.set_axis(names, axis=1))
+
+
 def read_tables(paths: Mapping[str, Path], known: Collection[str], *, column: str, name: Path) -> Table:
     """Many small tables as one, called ``name``. ``column`` holds the key of each row's file."""
     rows = {}

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from adstage import features
+from adstage.blueprint import Blueprint
 from adstage.cohort.scans import Scan, sidecars_of
 from adstage.cohort.tables import key, read_matrix
 from adstage.errors import InputError, ScanError, one_line, some
@@ -60,7 +61,7 @@ def _measured(signals: bold.Signals, source: Path) -> Computed:
 
 
 def connectivity(
-    scan: Scan, *, settings: bold.BoldSettings, steps: list[dict], atlas: Path | None, cache: Cache
+    scan: Scan, *, settings: bold.BoldSettings, steps: list[Blueprint], atlas: Path | None, cache: Cache
 ) -> Entry:
     """The cached ``matrix``, ``displacement`` and measures. Ready time series are taken as already cleaned."""
     source = scan.timeseries or scan.bold

@@ -1,1 +1,1 @@
-"""Ignite handlers: metrics, Grad-CAM, checkpoints, progress and MLflow."""
+"""What attaches to MONAI's engines: evaluation by scan, metrics, Grad-CAM, checkpoints, progress and MLflow."""

@@ -1,175 +1,50 @@
-"""Grad-CAM (Selvaraju et al. 2017) for a scan's predicted class, and the share of each input in it."""
+"""Grad-CAM for the scans that an evaluator has scored."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from itertools import zip_longest
-from typing import Any
 
 import numpy as np
-import torch
-from ignite.engine import Engine, Events
-from torch import Tensor, nn
+from ignite.engine import Events
 from tqdm import tqdm
 
+from adstage.data.prepared import Prepared
+from adstage.data.views import Sample
 from adstage.errors import ScanError, one_line, one_scan
-from adstage.handlers.metrics import ScanScores
-from adstage.model.prepared import Prepared
+from adstage.explain.gradcam import Explanation, explain_scan
+from adstage.handlers.evaluator import ScanEvaluator
 from adstage.networks.classifier import Classifier
 from adstage.notes import say
-from adstage.preprocess.geometry import gaussian
-
-VIEWS_AT_ONCE, BLUR_CELLS, BLUR_VOXELS = 32, 0.6, 2.0
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """``maps`` has one map a view, from 0 to 1 over the scan. The shares of each kind of input sum to 1."""
-
-    maps: Tensor
-    channel_shares: np.ndarray
-    numeric_shares: np.ndarray
-
-
-def _layers(network: Any) -> list[nn.Module]:
-    """Where to look: the end of the papers' networks' stems, or any convolution of another network.
-
-    After the stem, attention carries evidence to cells far from where it was seen.
-    """
-    if hasattr(network, "stem_end"):
-        return [network.features[network.stem_end]] if network.features else []
-    return [module for module in network.modules() if isinstance(module, nn.Conv2d | nn.Conv3d)]
-
-
-@contextmanager
-def _watching(classifier: Classifier) -> Iterator[dict[int, Tensor]]:
-    """Each member's watched feature map in the latest forward pass."""
-    members = classifier.each_member()
-    seen: dict[int, Tensor] = {}
-
-    def keeper(index: int) -> Callable[..., Tensor]:
-        def keep(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-            if index not in seen or output[0, 0].numel() > 1:
-                seen[index] = output
-            return output.clone()  # an in-place activation must not overwrite what was kept
-
-        return keep
-
-    hooks = [layer.register_forward_hook(keeper(n)) for n, m in enumerate(members) for layer in _layers(m.network)]
-    hooks.append(classifier.register_forward_pre_hook(lambda *_: seen.clear()))
-    try:
-        yield seen
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-
-def record_usual(classifier: Classifier, evaluator: Any) -> None:
-    """Run the evaluator, and set each member's ``usual`` to its mean feature map over that pass."""
-    sums: dict[int, Any] = defaultdict(float)
-
-    def add() -> None:
-        for index, maps in seen.items():
-            sums[index] += maps.sum(0)
-
-    with _watching(classifier) as seen, evaluator.add_event_handler(Events.ITERATION_COMPLETED, add):
-        evaluator.run()
-    for index, total in sums.items():
-        classifier.each_member()[index].usual = total / len(evaluator.data_loader.dataset)
-
-
-def _spread(cells: Tensor, shape: torch.Size, stride: int, padded: int) -> Tensor:
-    """Share cells out among the view's voxels, from where each cell's centre lies."""
-    for axis, side in enumerate(shape, start=1):
-        count = cells.shape[axis]
-        size = 2 * stride or max(side, padded) / count  # a stem ends in a pool of 2
-        position = (torch.arange(side) - (stride or size - 1) / 2) / size
-        weights = (1 - (position.clamp(0, count - 1) - torch.arange(count)[:, None]).abs()).clamp(min=0)
-        cells = (cells.movedim(axis, -1) @ weights.to(cells) / size).movedim(-1, axis)
-    return cells
-
-
-def _evidence(change: Tensor, slope: Tensor) -> Tensor:
-    """Change times gradient, weighted towards the cells that are most unusual.
-
-    A lesion also shifts a scan's intensity scaling, which leaves weak evidence in every cell.
-    """
-    unusual = change.square().sum(1)
-    return (change * slope).sum(1) * unusual / unusual.mean().clamp(min=1e-30)
-
-
-def _linear_evidence(classifier: Classifier, views: Tensor, target: int) -> Tensor:
-    """What each voxel adds to the target's lead through the members' linear models."""
-    channels, members = classifier.channels(views), classifier.each_member()
-    evidence = channels.new_zeros(len(views), *channels.shape[2:])
-    for member in members:
-        if (linear := member.linear) is not None:
-            lead = linear.share * (linear.weight[target] - linear.weight.mean(0)) / member.temperature
-            evidence += (lead * (channels[:, -2:] - linear.centre)).sum(1) / len(members)
-    return gaussian(evidence, [BLUR_VOXELS] * (views.dim() - 2))[(slice(None), *map(slice, views.shape[2:]))]
-
-
-def _shares(parts: Tensor) -> np.ndarray:
-    return (parts / parts.sum().clamp(min=1e-30)).cpu().numpy()
-
-
-@torch.enable_grad()
-def explain(classifier: Classifier, views: Tensor, numeric: Tensor, target: int) -> Explanation:
-    """What raises the logit of ``target`` above the mean logit, in one scan's views.
-
-    Activations are weighted by their own gradients, not by each channel's mean gradient (HiResCAM, arXiv:2011.08891).
-    The two are equal under a global average; under a flattened grid only this one marks where the evidence is.
-    They count from their mean over the training scans, so that what every brain has does not light up.
-    """
-    members = classifier.eval().each_member()
-    maps, channels, numbers = [], views.new_zeros(views.shape[1]), torch.zeros_like(numeric)
-    with _watching(classifier) as seen:
-        for part in views.split(VIEWS_AT_ONCE):
-            image, values = part.clone().requires_grad_(), numeric.clone().requires_grad_()
-            logits = classifier(image, values.expand(len(image), -1))
-            wanted = [image, values, *seen.values()]
-            slopes = torch.autograd.grad((logits[:, target] - logits.mean(1)).sum(), wanted, materialize_grads=True)
-            channels += (slopes[0] * part).abs().transpose(0, 1).flatten(1).sum(1)
-            numbers += slopes[1]
-            heat = _linear_evidence(classifier, part, target)
-            if seen:
-                each = [
-                    _evidence(seen[n].detach() - members[n].usual, g) for n, g in zip(seen, slopes[2:], strict=True)
-                ]
-                cells = gaussian(torch.stack(each).sum(0), [BLUR_CELLS] * (part.dim() - 2))
-                heat += _spread(
-                    cells, part.shape[2:], getattr(members[0].network, "stem_stride", 0), classifier.min_side
-                )
-            maps.append(heat.clamp(min=0).cpu())
-    heat = torch.cat(maps)
-    centre = torch.stack([member.mean for member in members]).mean(0)
-    moved = (numbers * (numeric - centre)).abs().nan_to_num()
-    return Explanation(heat / heat.max().clamp(min=1e-30), _shares(channels), _shares(moved))
+from adstage.stats.scores import ScanScores
 
 
 class GradCAM:
-    """After an evaluator's pass, explains up to ``most`` scans, taken from each class in turn, to ``writer``."""
+    """Explains up to ``most`` scans, taken from each class in turn, to ``writer``.
+
+    Args:
+        transform: what the views passed through when they were scored.
+    """
 
     def __init__(
-        self, scores: ScanScores, writer: Callable[[Prepared, np.ndarray, Explanation], None], most: int | None = None
+        self,
+        *,
+        writer: Callable[[Prepared, np.ndarray, Explanation], None],
+        transform: Callable[[Sample], Sample],
+        most: int | None = None,
     ) -> None:
-        self.scores, self.writer, self.most = scores, writer, most
+        self.writer, self.transform, self.most = writer, transform, most
 
-    def attach(self, engine: Engine) -> None:
-        engine.add_event_handler(Events.EPOCH_COMPLETED, self)
+    def attach(self, engine: ScanEvaluator) -> None:
+        engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: self(engine.network, engine.scores))  # type: ignore[arg-type]
 
-    def __call__(self, engine: Any) -> None:
-        dataset, probabilities, device = self.scores.dataset, self.scores.probabilities, engine.state.device
-        by_class = [(dataset.labels == label).nonzero()[:, 0].tolist() for label in dataset.labels.unique()]
+    def __call__(self, classifier: Classifier, scores: ScanScores) -> None:
+        views, probabilities = scores.views.through(self.transform), scores.probabilities
+        by_class = [(views.labels == label).nonzero()[:, 0].tolist() for label in views.labels.unique()]
         order = [scan for turn in zip_longest(*by_class) for scan in turn if scan is not None][: self.most]
         for scan in tqdm(order, desc="Explaining", leave=False, delay=1):
-            views = torch.from_numpy(np.array(dataset.views(scan))).to(device).float()
-            item, target = dataset.items[scan], int(probabilities[scan].argmax())
+            item, target = views.items[scan], int(probabilities[scan].argmax())
             try:
                 with one_scan():
-                    found = explain(engine.network, views, dataset.numeric[scan].to(device), target)
-                    self.writer(item, probabilities[scan], found)
+                    self.writer(item, probabilities[scan], explain_scan(classifier, views, scan, target))
             except ScanError as error:
                 item.warnings.append(f"no map or page: {one_line(error)}")
                 say(f"{item.scan.name}: {item.warnings[-1]}.")

@@ -1,6 +1,5 @@
 """MLflow tracking with no set-up. The store may be remote, so nothing about a person, and no path, is sent."""
 
-import logging
 import math
 import os
 import platform
@@ -8,6 +7,7 @@ import sqlite3
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from adstage import __version__
 from adstage.errors import one_line
 from adstage.files import digest, home
+from adstage.host import environment_restored, silenced
 from adstage.ledger import Ledger
 from adstage.notes import say
 
@@ -53,7 +54,10 @@ class Tracker:
     @contextmanager
     def _tolerant(self) -> Iterator[None]:
         try:
-            yield
+            import_module("mlflow")  # which sets its logger's level
+            with environment_restored(), silenced("mlflow"):
+                os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its own 7 wait for four minutes
+                yield
         except Exception as error:
             if not self.failed:
                 say(f"MLflow cannot record this run, which goes on without it: {one_line(error)[:200]}")
@@ -61,10 +65,8 @@ class Tracker:
 
     def _open(self) -> tuple[str, Path]:
         """Connect, and return the experiment and the folder of this store's running jobs."""
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its own 7 wait for four minutes
         from mlflow import MlflowClient
 
-        logging.getLogger("mlflow").setLevel(logging.CRITICAL)
         uri = os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}{home() / 'mlflow.db'}"
         jobs = home() / "running" / digest(uri)
         jobs.mkdir(parents=True, exist_ok=True)
@@ -135,11 +137,12 @@ class Tracker:
         with self._tolerant():
             self.client.log_batch(self.run_id, [Metric(name, value, now, step) for name, value in known.items()])
 
-    def log_files(self, folder: Ledger) -> None:
-        """Upload those of the job's own files that hold nothing of a person."""
+    def log_files(self, folder: Ledger, config: dict[str, Any]) -> None:
+        """Upload those of the job's own files that hold nothing of a person, and a config that holds no path."""
         if self.failed or not self.run_id:
             return
         with self._tolerant():
+            self.client.log_dict(self.run_id, config, "config.json")
             for name in map(PurePosixPath, folder.own):
                 if any(("/" / name).match(f"/{pattern}") for pattern in SHAREABLE):
                     self.client.log_artifact(self.run_id, str(folder.path / name), name.parent.name or None)

@@ -43,9 +43,9 @@ def _looked_at(visits: Sequence[Sequence[Candidate]], space: str | None) -> list
     from adstage.machine import parallel_map
     from adstage.preprocess.cache import Cache
     from adstage.preprocess.t1 import aligned_t1
-    from adstage.preprocess.transforms import STEPS, describe_steps
+    from adstage.preprocess.transforms import default_steps
 
-    steps, cache = describe_steps([step() for step in STEPS.values()]), Cache()
+    steps, cache = default_steps(), Cache()
 
     def is_t1w(path: Path) -> bool:
         with suppress(ScanError), one_scan():

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from adstage.errors import InputError, one_line
-from adstage.files import as_path, resource
+from adstage.files import PathLike, as_path, resource
 from adstage.model.store import open_model
 from adstage.notes import say
 
@@ -47,7 +47,9 @@ def _guarded(port: int) -> Any:
     return app
 
 
-def serve(*, studies: object, run_dir: object = None, port: int = 8000, space: str = "native", trust: str = "") -> None:
+def serve(
+    *, studies: PathLike, run_dir: PathLike | None = None, port: int = 8000, space: str = "native", trust: str = ""
+) -> None:
     if find_spec("monailabel") is None:
         raise InputError("MONAI Label is not installed. Run `make label`; docs/monai-label.md has the pip commands.")
     folder, model = as_path(studies).resolve(), open_model(run_dir, trust)

@@ -19,10 +19,10 @@ from scipy.stats import entropy
 
 from adstage.cohort.cohort import Cohort
 from adstage.cohort.scans import Scan
+from adstage.data.prepared import Prepared
 from adstage.errors import InputError
 from adstage.files import read_json, write_csv
 from adstage.label.studies import Studies
-from adstage.model.prepared import Prepared
 from adstage.model.store import Model
 from adstage.report.scan import write_nifti
 from adstage.workflow.runner import configured, run
@@ -33,12 +33,17 @@ _ONE_AT_A_TIME = threading.Lock()
 
 def assess(model: Model, scans: Sequence[Scan], maps_into: str | None = None) -> tuple[list[Prepared], np.ndarray]:
     """Every scan's status, and the probabilities of those that are ok. Grad-CAM is computed only if it has a folder."""
-    options = {"run_dir": model.folder, "cohort": Cohort(list(scans)), "out": maps_into, "reports::pages": False}
-    options["trust"] = model.target  # it was checked when the server started
+    options: dict[str, Any] = {
+        "run_dir": model.folder,
+        "cohort": Cohort(list(scans)),
+        "out": maps_into,
+        "reports::pages": False,
+    }
+    options["trust"] = list(model.doubts)  # they were checked when the server started
     with _ONE_AT_A_TIME, configured("inference", options | {"explain": None if maps_into else 0}) as workflow:
         get = workflow.parser.get_parsed_content
         get("evaluator").run()
-        return get("prepared"), get("scores").probabilities
+        return get("prepared"), get("evaluator").scores.probabilities
 
 
 class Stage(InferTask):
@@ -143,7 +148,7 @@ class FineTune(TrainTask):
             "epochs": given["max_epochs"],
             "learning_rate": given["learning_rate"],
             "visits": "all",
-            "trust": self.model.target,
+            "trust": list(self.model.doubts),
         }
         run("train", data=table, init_from=self.model.folder, out=table.with_suffix(""), **options)
         return self.stats()

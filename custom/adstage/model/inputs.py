@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,26 +10,40 @@ import torch
 from monai.transforms.transform import Transform
 
 from adstage.cohort.scans import Scan
+from adstage.data.prepared import Prepared
 from adstage.errors import ScanError, one_line, one_scan
 from adstage.features.connectivity import connectivity
 from adstage.features.views import T1W, admitted, picture_views, volume_views
+from adstage.files import PathLike
 from adstage.machine import parallel_map
-from adstage.model.prepared import Prepared
 from adstage.model.recipe import Recipe
 from adstage.model.vetting import vetted
+from adstage.preprocess.atlas import find_atlas
+from adstage.preprocess.background import with_dark_background
 from adstage.preprocess.bold import BoldSettings
 from adstage.preprocess.cache import Cache, Computed, Entry, content_hash, stamp
 from adstage.preprocess.t1 import Aligned, aligned_image, aligned_t1
 
 
-@dataclass(frozen=True)
 class PrepareScan(Transform):
-    """The deterministic part of a recipe. A failed T1w stops the scan; other inputs can be missing."""
+    """From a scan to its cached views and numbers. A failed T1w stops the scan; other inputs can be missing.
 
-    recipe: Recipe
-    cache: Cache
-    atlas: Path | None = None
-    device: torch.device | str = "cpu"
+    Args:
+        atlas: the AAL image, or the word ``download``.
+        scheduler: a Dask address or ``local``, over which ``each`` spreads its scans.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        *,
+        cache_dir: PathLike | None = None,
+        atlas: PathLike | None = None,
+        device: torch.device | str = "cpu",
+        scheduler: str | None = None,
+    ) -> None:
+        self.recipe, self.device, self.scheduler = recipe, device, scheduler
+        self.cache, self.atlas = Cache(cache_dir), find_atlas(atlas)
 
     def aligned(self, scan: Scan) -> Aligned:
         if self.recipe.image_kind != T1W:
@@ -54,6 +67,8 @@ class PrepareScan(Transform):
                 arrays = picture_views(scan.images, recipe.layout)
             else:
                 aligned = admitted(self.aligned(scan), recipe.layout, recipe.image_kind)
+                if (finished := aligned.finished(recipe.t1_steps)).brain is not aligned.brain:
+                    aligned = replace(finished, brain=with_dark_background(finished.brain))
                 arrays, facts = volume_views(aligned, recipe.layout, t1=t1, texture=texture), aligned.facts
             if not np.isfinite(arrays["sketch"]).all():
                 raise ScanError("its intensities could not be normalised")
@@ -97,10 +112,5 @@ class PrepareScan(Transform):
         except ScanError as error:
             return Prepared(data, one_line(error))
 
-
-def prepare(scans: Sequence[Scan], transform: PrepareScan, scheduler: str | None = None) -> list[Prepared]:
-    return parallel_map(transform, scans, label="Preparing scans", scheduler=scheduler)
-
-
-def usable(items: Sequence[Prepared], split: str | None = None) -> list[Prepared]:
-    return [item for item in items if item.status == "ok" and split in (None, item.scan.split)]
+    def each(self, scans: Sequence[Scan]) -> list[Prepared]:
+        return parallel_map(self, scans, label="Preparing scans", scheduler=self.scheduler)

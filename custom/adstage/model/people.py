@@ -12,10 +12,10 @@ import pandas as pd
 from scipy.ndimage import gaussian_filter
 
 from adstage.cohort.audit import MAX_STRANGERS_LEAD, MIN_PEOPLE, likeness_of_namesakes, same_files, same_people
+from adstage.data.prepared import Prepared
 from adstage.errors import InputError
 from adstage.files import write_bytes
 from adstage.ledger import Ledger
-from adstage.model.prepared import Prepared
 
 FILE = "people.npz"
 PICTURE_FLIPS: list[tuple[int, ...]] = [(1,), (2,), (1, 2)]

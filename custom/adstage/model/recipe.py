@@ -1,12 +1,22 @@
 """Everything that inference must know to treat a scan as training did."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import torch
+from monai.transforms.compose import Compose
+
+from adstage.blueprint import Blueprint
+from adstage.data.prepared import Prepared
+from adstage.data.views import Sample, Views
+from adstage.errors import InputError, one_line, root_cause
 from adstage.features.connectivity import GLOBAL_MEASURES, NODAL_MEASURES
 from adstage.features.layout import Layout
 from adstage.features.views import T1W, TEXTURES
 from adstage.model.known import Known
+from adstage.networks.tissue import TISSUES
 
 INPUTS = ("t1", "texture", "fc", "scores")
 
@@ -17,13 +27,15 @@ class Recipe:
     classes: list[str]
     inputs: list[str]
     layout: Layout
-    t1_steps: list[dict[str, Any]]
+    t1_steps: list[Blueprint]
     texture: dict[str, Any] = field(default_factory=dict)
     bold: dict[str, Any] = field(default_factory=dict)
     scores: list[str] = field(default_factory=list)
+    transforms: list[Blueprint] = field(default_factory=list)  # of each view
     nodal: bool = False
     tissue: bool = False
     linear: float = 0.0  # the share of a linear model of the tissue channels in the logits
+    grading: float = 0.0  # how far clinical scores graded the training targets
     min_side: int = 0
     split: str = "person"
     simulated: bool = False
@@ -35,12 +47,52 @@ class Recipe:
         return ["T1w"] * ("t1" in self.inputs) + list(TEXTURES) * ("texture" in self.inputs)
 
     @property
+    def view_shape(self) -> tuple[int, ...]:
+        """The channels and sides of a view as it is cached."""
+        return (len(self.channel_names), *self.layout.view_shape)
+
+    @property
+    def transform(self) -> Compose:
+        return Compose([blueprint.build() for blueprint in self.transforms])
+
+    def example(self) -> Sample:
+        """A sample of noise from a scan without a label, always the same."""
+        random = torch.Generator().manual_seed(0)
+        return {
+            "image": torch.rand(self.view_shape, generator=random),
+            "numeric": torch.rand(len(self.numeric_names), generator=random),
+            "label": torch.tensor(-1),
+            "target": torch.zeros(len(self.classes)),
+            "scan": "example",
+        }
+
+    @cached_property
+    def input_shape(self) -> tuple[int, ...]:
+        """The channels and sides of a view after the transforms. Raises InputError if they cannot be applied."""
+        if not self.transforms:
+            return self.view_shape
+        transform, before = self.transform, self.example()
+        names = ", ".join(blueprint.name for blueprint in self.transforms)
+        try:
+            after = transform(self.example())
+            shape = tuple(after["image"].shape)
+            kept = all(torch.as_tensor(after[key]).tolist() == before[key].tolist() for key in ("numeric", "label"))
+        except (RuntimeError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{names} cannot transform a sample whose image has the shape {list(self.view_shape)}: "
+                f"{one_line(root_cause(error))}"
+            ) from error
+        if not kept or len(shape) != len(self.view_shape):
+            raise InputError(f"{names} must change only the image, and keep its number of dimensions.")
+        return shape
+
+    @property
     def network_channels(self) -> int:
-        return len(self.channel_names) + 2 * self.tissue
+        return self.input_shape[0] + (TISSUES if self.tissue else 0)
 
     @property
     def network_shape(self) -> list[int]:
-        return [max(side, self.min_side) for side in self.layout.view_shape]
+        return [max(side, self.min_side) for side in self.input_shape[1:]]
 
     @property
     def graph_names(self) -> list[str]:
@@ -50,8 +102,20 @@ class Recipe:
     def numeric_names(self) -> list[str]:
         return self.graph_names + self.scores
 
+    def views(self, items: Sequence[Prepared], *, graded: bool = False) -> Views:
+        """The samples of these scans, before ``transform``. Only training has ``graded`` targets."""
+        return Views(
+            items,
+            classes=self.classes,
+            shape=self.view_shape,
+            numeric_features=len(self.numeric_names),
+            grading=self.grading if graded else 0.0,
+        )
+
     def __str__(self) -> str:
         inputs = ", ".join(f"scores ({', '.join(self.scores)})" if name == "scores" else name for name in self.inputs)
         kind = {"partial": "partial volume", "whole": "whole brain"}.get(self.kind, self.kind)
-        kind += f" of {self.image_kind} images" * (self.image_kind != T1W)
-        return f"{kind}: {self.layout}; inputs {inputs}; classes {', '.join(self.classes)}"
+        if self.image_kind != T1W:
+            kind += f" of {self.image_kind} images"
+        views = ", then ".join([str(self.layout), *(blueprint.name for blueprint in self.transforms)])
+        return f"{kind}: {views}; inputs {inputs}; classes {', '.join(self.classes)}"

@@ -1,34 +1,32 @@
 """A model on disk: models/recipe.json and models/model.pt, in a run folder or a bundle."""
 
 import io
-import json
-import pickle
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from itertools import chain, count
 from pathlib import Path
-from pydoc import locate
 from typing import Any
 
 import torch
 
 from adstage import __version__
-from adstage.errors import InputError, one_line
+from adstage.blueprint import Blueprint
+from adstage.errors import InputError
 from adstage.features.layout import Layout
-from adstage.files import as_list, as_path, read_json, resource, write_bytes, write_json
+from adstage.files import Names, PathLike, as_list, as_path, read_json, resource, write_bytes, write_json
 from adstage.ledger import Ledger
 from adstage.model import format1
 from adstage.model.known import Known
 from adstage.model.people import People
 from adstage.model.recipe import Recipe
-from adstage.model.trust import check_trust, without_downloads
-from adstage.networks import GSCANet, XFASNet
+from adstage.model.trust import doubt_about_network, doubt_about_transform, without_downloads
+from adstage.model.weights import read_weights
 from adstage.networks.classifier import Classifier
 from adstage.networks.precision import on_device
 from adstage.networks.xfasnet import fold_repvgg
-from adstage.preprocess.transforms import build_steps
+from adstage.preprocess import transforms
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -36,20 +34,24 @@ class Model:
     """A recipe and a network's constructor. ``performance`` holds the headline figures that reports quote."""
 
     recipe: Recipe
-    target: str
-    arguments: dict[str, Any]
+    network: Blueprint
     members: int = 1
     performance: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None
 
     @property
     def name(self) -> str:
-        name = self.arguments.get("model_name") or self.target.rpartition(".")[2].replace("XFASNet", "X-FASNet")
-        return (
-            name
-            + " with a linear model" * bool(self.recipe.linear)
-            + f" (ensemble of {self.members})" * (self.members > 1)
-        )
+        name = str(self.network.arguments.get("model_name") or self.network.name.replace("XFASNet", "X-FASNet"))
+        if self.recipe.linear:
+            name += " with a linear model"
+        return f"{name} (ensemble of {self.members})" if self.members > 1 else name
+
+    @property
+    def doubts(self) -> dict[str, str]:
+        """The constructors that it takes trust to call, each with the reason."""
+        found = [(self.network, doubt_about_network(self.network))]
+        found += [(step, doubt_about_transform(step)) for step in (*self.recipe.t1_steps, *self.recipe.transforms)]
+        return {blueprint.target: reason for blueprint, reason in found if reason}
 
     @property
     def classifier_arguments(self) -> dict[str, Any]:
@@ -58,25 +60,17 @@ class Model:
         sizes |= {"linear": recipe.network_shape} if recipe.linear else {}
         return sizes | {"members": self.members, "tissue": recipe.tissue, "min_side": recipe.min_side}
 
-    def build(self) -> Classifier:
-        """The classifier, untrained."""
-        constructor = locate(self.target)
-        if not callable(constructor):
-            raise InputError(f"This model needs {self.target}, which is not installed.")
-        try:
-            return Classifier(partial(constructor, **self.arguments), **self.classifier_arguments)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"The network cannot be built: {one_line(error)}") from error
+    def build(self, first: torch.nn.Module | None = None) -> Classifier:
+        """The classifier, untrained. ``first`` is its first member's network, if that is already built."""
+        networks = chain([] if first is None else [first], (self.network.build() for _ in count()))
+        return Classifier(networks.__next__, **self.classifier_arguments)
 
     def load(self, into: Classifier | None = None) -> Classifier:
         """The classifier with its stored weights, all of which must fit."""
         assert self.folder is not None
         path = self.folder / "models" / "model.pt"
         network = self.build() if into is None else into
-        try:
-            weights = torch.load(path, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
-            raise InputError(f"{path} is damaged or holds more than weights.") from error
+        weights = read_weights(path)
         try:
             network.load_state_dict(weights, strict=True)
         except (RuntimeError, TypeError) as error:
@@ -90,33 +84,31 @@ class Model:
         stream = io.BytesIO()
         torch.save({name: value.cpu().contiguous() for name, value in network.state_dict().items()}, stream)
         write_bytes(folder.file("models/model.pt"), stream.getvalue())
-        content = {name: value for name, value in asdict(self).items() if name != "folder"}
+        content = {"recipe": asdict(self.recipe), **asdict(self.network)}
+        content |= {"members": self.members, "performance": self.performance}
         write_json(folder.file("models/recipe.json"), {"format": FORMAT, "adstage": __version__, **content})
         return replace(self, folder=folder.path)
 
 
-def describe_model(recipe: Recipe, network: Any, parent: Model | None = None) -> Model:
-    """The model that a config declares. ``network`` is a constructor with its arguments (``"_mode_": "callable"``)."""
-    if isinstance(network, torch.nn.Module):
-        raise InputError('network must be declared with "_mode_": "callable", so that the model can store it.')
-    network = partial(network)
-    try:
-        arguments = json.loads(json.dumps(network.keywords))
-    except TypeError as error:
-        raise InputError(f"A model can store only plain arguments for its network: {error}.") from error
-    model = Model(recipe, f"{network.func.__module__}.{network.func.__name__}", arguments)
-    if parent is None:
-        return model
-    declared = model.target, without_downloads(model.target, arguments)
-    if network.func not in (XFASNet, GSCANet) and declared != (parent.target, parent.arguments):
-        raise InputError(
-            f"The overlay declares another network than the {parent.name} of --init_from. Drop one of them."
-        )
-    return replace(parent, recipe=recipe, performance={}, folder=None)
+def _read_step(stored: dict[str, Any]) -> Blueprint:
+    if "step" not in stored:
+        return Blueprint.read(stored)
+    arguments = {name: value for name, value in stored.items() if name != "step"}
+    return Blueprint(f"{transforms.__name__}.{stored['step']}", arguments)  # before format 3, steps were only ours
+
+
+def _read_recipe(stored: dict[str, Any]) -> Recipe:
+    parts: dict[str, Any] = {
+        "layout": Layout(**stored["layout"]),
+        "known": Known.read(stored["known"]) if "known" in stored else Known(),
+        "t1_steps": [_read_step(step) for step in stored["t1_steps"]],
+        "transforms": [Blueprint.read(transform) for transform in stored.get("transforms", [])],
+    }
+    return Recipe(**stored | parts)
 
 
 def _read(folder: Path) -> tuple[Model, int]:
-    """The model as its recipe.json describes it, and the file's format."""
+    """The model as its recipe.json describes it, and the file's format. Nothing is built."""
     path = folder / "models" / "recipe.json"
     if not path.is_file():
         raise InputError(f"{folder} is not a finished run: it has no models/recipe.json.")
@@ -124,18 +116,13 @@ def _read(folder: Path) -> tuple[Model, int]:
         content = read_json(path)
         if content["format"] > FORMAT:
             raise InputError(f"{folder} comes from adstage {content['adstage']}, which is newer. Upgrade adstage.")
-        stored = content["recipe"]
-        known = Known.read(stored["known"]) if "known" in stored else Known()
-        recipe = Recipe(**stored | {"layout": Layout(**stored["layout"]), "known": known})
-        build_steps(recipe.t1_steps)
-        target, arguments = str(content["target"]), dict(content["arguments"])
-        return Model(recipe, target, arguments, int(content["members"]), content["performance"], folder), content[
-            "format"
-        ]
+        recipe, network = _read_recipe(content["recipe"]), Blueprint.read(content)
+        model = Model(recipe, network, int(content["members"]), content["performance"], folder)
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged.") from error
+    return model, content["format"]
 
 
 def _upgraded(model: Model) -> Model:
@@ -147,15 +134,26 @@ def _upgraded(model: Model) -> Model:
     return model
 
 
-def open_model(run_dir: object = None, trust: object = None) -> Model:
+def open_model(run_dir: PathLike | None = None, trust: Names = None) -> Model:
     """The model of a run, a cross-validation or an exported bundle; with none named, the shipped one.
 
-    Its network must be one of adstage, MONAI or timm, unless ``trust`` holds the name of its constructor.
+    Its network must be one of adstage, MONAI or timm, and its transforms those of adstage or MONAI, unless ``trust``
+    names their constructors.
     """
     model, stored_format = _read(resource("bundle") if run_dir is None else as_path(run_dir))
-    check_trust(model.target, model.arguments, as_list(trust))
-    model = replace(model, arguments=without_downloads(model.target, model.arguments))
+    for target, reason in model.doubts.items():
+        if target not in as_list(trust):
+            raise InputError(
+                f"This model asks to call {target[:100]!r}, {reason}. That can run any code: "
+                "only if you trust its author, add --trust with that name."
+            )
+    model = replace(model, network=without_downloads(model.network))
     return _upgraded(model) if stored_format == 1 else model
+
+
+def open_own_model(folder: Path) -> Model:
+    """A model that this job's own config declared."""
+    return open_model(folder, list(_read(folder)[0].doubts))
 
 
 def for_inference(model: Model, network: Classifier, device: torch.device | str) -> torch.nn.Module:

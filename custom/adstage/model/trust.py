@@ -1,17 +1,23 @@
-"""Which networks a stored model may name. A model is data from anyone, and opening it must run nothing of theirs."""
+"""What a stored model may name. A model is data from anyone, and opening it must run nothing of theirs."""
 
 import inspect
 import re
 import typing
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pydoc import locate
 from typing import Any
 
+from monai.transforms.transform import Transform
 from torch import nn
 
-from adstage.errors import InputError
+from adstage.blueprint import Blueprint
 
 PACKAGES = ("adstage.networks.", "monai.networks.nets.")
+TRANSFORMS = (
+    "adstage.preprocess.transforms.",
+    *(f"monai.transforms.{kind}." for kind in ("croppad", "intensity", "post", "signal", "spatial", "utility")),
+)
+CALL_BY_NAME = ("CuCIM", "TorchIO", "TorchVision")  # transforms that pass their arguments to another library
 TIMM = ("timm.create_model", "timm.models._factory.create_model")
 OUTWARD_KEY = re.compile(r"^_|url|path|file|dir$|repo|checkpoint|weights|pretrained_")
 PLAIN_TEXT = re.compile(r"[\w. +-]*")
@@ -39,27 +45,34 @@ def _outward(name: str, value: Any) -> Iterator[str]:
         yield name
 
 
-def needs_trust(target: str, arguments: dict[str, Any]) -> str:
-    """Why building this could do more than build a network; empty if it cannot. It imports only from PACKAGES."""
-    if target not in TIMM and not (target.startswith(PACKAGES) and _builds_a_network(locate(target))):
-        return "which is not a network of adstage, MONAI or timm"
-    if outward := next(_outward("", arguments | {"pretrained": False}), None):
+def _doubt_about_arguments(blueprint: Blueprint) -> str:
+    if outward := next(_outward("", blueprint.arguments | {"pretrained": False}), None):
         return f"with an argument, {outward!r}, that could reach a file, a URL or other code"
     return ""
 
 
-def check_trust(target: str, arguments: dict[str, Any], trusted: Collection[str]) -> None:
-    if target not in trusted and (reason := needs_trust(target, arguments)):
-        raise InputError(
-            f"This model asks to call {target[:100]!r}, {reason}. That can run any code: "
-            "only if you trust its author, add --trust with that name."
-        )
+def doubt_about_network(network: Blueprint) -> str:
+    """Why building this could do more than build a network; empty if it cannot. It imports only from PACKAGES."""
+    target = network.target
+    if target not in TIMM and not (target.startswith(PACKAGES) and _builds_a_network(locate(target))):
+        return "which is not a network of adstage, MONAI or timm"
+    return _doubt_about_arguments(network)
 
 
-def without_downloads(target: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """A stored model has all its weights, so its network starts from no pretrained ones. For a checked ``target``."""
-    constructor = locate(target)
-    takes_it = "pretrained" in arguments or (
+def doubt_about_transform(transform: Blueprint) -> str:
+    """Why this could do more than compute an image; empty if it cannot. It imports only from TRANSFORMS."""
+    found = locate(transform.target) if transform.target.startswith(TRANSFORMS) else None
+    is_transform = inspect.isclass(found) and issubclass(found, Transform)
+    name = f"{found.__module__}.{found.__name__}" if inspect.isclass(found) else ""  # where it is really defined
+    if not (is_transform and name.startswith(TRANSFORMS)) or any(word in name for word in CALL_BY_NAME):
+        return "which is not a transform of adstage or MONAI that only computes"
+    return _doubt_about_arguments(transform)
+
+
+def without_downloads(network: Blueprint) -> Blueprint:
+    """A stored model has all its weights, so its network starts from no pretrained ones. For a trusted network."""
+    constructor = locate(network.target)
+    takes_it = "pretrained" in network.arguments or (
         callable(constructor) and "pretrained" in inspect.signature(constructor).parameters
     )
-    return arguments | {"pretrained": False} if takes_it else arguments
+    return Blueprint(network.target, network.arguments | {"pretrained": False}) if takes_it else network

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from adstage.data.prepared import Prepared
 from adstage.errors import ScanError, one_line, some
 from adstage.features.views import T1W
 from adstage.model.known import Known, range_of, sex_coding, usual_sex_coding
 from adstage.model.likeness import Likeness
-from adstage.model.prepared import Prepared
 from adstage.model.recipe import Recipe
 from adstage.preprocess.quality import TOO_THICK_MM
 

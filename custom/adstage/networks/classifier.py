@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adstage.networks.gscanet import GSCANet
+from adstage.networks.tissue import TissueModel, with_tissue
 
 
 class WithNumeric(nn.Module):
@@ -23,32 +24,14 @@ class WithNumeric(nn.Module):
         return logits if self.classifier is None else logits + self.classifier(numeric)
 
 
-class TissueModel(nn.Module):
-    """A linear model of the tissue channels. Fitted after training, it only then gets a ``share`` of the logits."""
-
-    weight: Tensor
-    centre: Tensor
-    share: Tensor
-
-    def __init__(self, shape: Sequence[int], num_classes: int) -> None:
-        super().__init__()
-        self.register_buffer("weight", torch.zeros(num_classes, 2, *shape))
-        self.register_buffer("centre", torch.zeros(2, *shape))
-        self.register_buffer("share", torch.zeros(()))
-
-    def forward(self, image: Tensor, logits: Tensor) -> Tensor:
-        own = (image[:, -2:] - self.centre).flatten(1) @ self.weight.flatten(1).T
-        return logits + self.share * (own - logits)
-
-
 class Member(nn.Module):
-    """A network, the scaling of its numeric inputs, its calibration, and its ``usual`` activation for Grad-CAM."""
+    """A network, the scaling of its numeric inputs, and what was fitted after it. Here those are only buffers."""
 
     mean: Tensor
     scale: Tensor
     offset: Tensor
     temperature: Tensor
-    usual: Tensor
+    reference_activation: Tensor
 
     def __init__(self, network: nn.Module, numeric_features: int, num_classes: int, linear: Sequence[int]) -> None:
         super().__init__()
@@ -58,16 +41,25 @@ class Member(nn.Module):
         self.register_buffer("scale", torch.ones(numeric_features))
         self.register_buffer("offset", torch.zeros(num_classes))
         self.register_buffer("temperature", torch.ones(()))
-        self.register_buffer("usual", torch.zeros(()))
+        self.register_buffer("reference_activation", torch.zeros(()))
         self.register_load_state_dict_pre_hook(Member._make_room)
 
     def _make_room(self, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
-        """The shape of ``usual`` follows from the views, which the constructor is not told of."""
-        self.usual = self.usual.new_zeros(weights.get(f"{prefix}usual", self.usual).shape)
+        """The shape of the reference follows from the views, which the constructor is not told of."""
+        name = f"{prefix}reference_activation"
+        if f"{prefix}usual" in weights:  # its name before format 3
+            weights[name] = weights.pop(f"{prefix}usual")
+        self.reference_activation = self.mean.new_zeros(weights.get(name, self.reference_activation).shape)
 
     @property
     def network(self) -> nn.Module:
         return self.fused if isinstance(self.fused, GSCANet) else self.fused.network
+
+    @property
+    def numeric_head(self) -> tuple[Tensor, Tensor]:
+        """The weights of the numeric inputs in the last layer, and its bias. Writing to them changes the layer."""
+        head = self.fused.get_submodule("classifier")
+        return head.get_parameter("weight").data[:, -len(self.mean) :], head.get_parameter("bias").data
 
     def standardise(self, numeric: Tensor) -> Tensor:
         """A missing value takes the training mean."""
@@ -108,8 +100,7 @@ class Classifier(nn.Module):
     def channels(self, image: Tensor) -> Tensor:
         """Views as the members read them."""
         if self.tissue:
-            centred = 2 * image[:, :1] - 1
-            image = torch.cat([image, (-centred).clamp(min=0), (1 - centred.abs()).clamp(min=0)], 1)
+            image = with_tissue(image)
         if min(image.shape[2:]) < self.min_side:
             image = F.pad(image, [pad for side in image.shape[:1:-1] for pad in (0, max(self.min_side - side, 0))])
         return image

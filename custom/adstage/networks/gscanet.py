@@ -50,7 +50,7 @@ class GSCANet(nn.Module):
         if not in_channels and not numeric_features:
             raise ValueError("GSCANet needs image channels, numeric features or both.")
         self.numeric_features = numeric_features
-        self.stem_end, self.stem_stride = 2, stem_stride  # for Grad-CAM: the stem's last layer in `features`
+        self.stem_end, self.stem_stride = 2, stem_stride  # the stem's last layer in `features`
         self.features = None
         flat = 0
         if in_channels:

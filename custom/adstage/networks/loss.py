@@ -22,3 +22,8 @@ class BalancedLoss(nn.Module):
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         frequencies = self.frequencies.to(logits.device)
         return F.cross_entropy(logits + frequencies.log(), target.lerp(frequencies, self.smoothing))
+
+
+def label_smoothing(loss: object) -> float:
+    """That of our loss or of torch's cross-entropy; other losses have none."""
+    return loss.smoothing if isinstance(loss, BalancedLoss) else getattr(loss, "label_smoothing", 0.0)

@@ -36,12 +36,19 @@ def on_device(network: nn.Module, device: torch.device | str) -> nn.Module:
     return network
 
 
-class MixedPrecisionInferer(Inferer):
-    """One forward pass, under bfloat16 autocast if asked; logits come back in float32."""
+def has_bfloat16(device: torch.device | str) -> bool:
+    """Whether the hardware computes in bfloat16; emulating it is slower than float32."""
+    if torch.device(device).type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
 
-    def __init__(self, bfloat16: bool = False) -> None:
-        self.bfloat16 = bfloat16
+
+class MixedPrecisionInferer(Inferer):
+    """One forward pass, under bfloat16 autocast if asked or else if the device has it; logits come back in float32."""
+
+    def __init__(self, bfloat16: bool | None = None, device: torch.device | str = "cpu") -> None:
+        self.bfloat16 = has_bfloat16(device) if bfloat16 is None else bool(bfloat16)
 
     def __call__(self, inputs: Tensor, network: Any, *args: Any, **kwargs: Any) -> Tensor:
-        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=bool(self.bfloat16)):
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.bfloat16):
             return network(inputs, *args, **kwargs).float()

@@ -49,7 +49,7 @@ class XFASNet(nn.Module):
             raise ValueError(f"variant is {variant!r}; choose one of {', '.join(VARIANTS)}.")
         kernels, fusion, attention = VARIANTS[variant]
         self.paths = nn.ModuleList(ScalePath(in_channels, width, kernel=k, stride=stride) for k in kernels)
-        self.stem_end, self.stem_stride = 0, stride  # for Grad-CAM: the stem's last layer in `features`
+        self.stem_end, self.stem_stride = 0, stride  # the stem's last layer in `features`
         joined = width * len(kernels)
         channels = 4 * width if fusion else joined
         self.features = nn.Sequential(

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from adstage.blueprint import Blueprint
 from adstage.errors import ScanError
 from adstage.preprocess import gate
 from adstage.preprocess.background import with_dark_background
 from adstage.preprocess.cache import Cache, Computed, stamp
 from adstage.preprocess.geometry import Grid, Volume, bounding_box
 from adstage.preprocess.reading import read_volume
-from adstage.preprocess.transforms import build_steps
+from adstage.preprocess.transforms import apply_step, is_own
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,25 @@ class Aligned:
         found = {"quality": self.facts["quality"] | figures, "warnings": self.facts["warnings"] + warnings}
         return replace(self, facts=self.facts | found)
 
+    def finished(self, steps: Sequence[Blueprint]) -> "Aligned":
+        """After the steps that follow adstage's last. They come after the gate, and apply in template space too."""
+        data: dict[str, Any] = {"image": self.brain, "mask": self.brain.data != 0}
+        for step in steps[len(_aligning(steps)) :]:
+            data = apply_step(step, data)
+        return replace(self, brain=data["image"])
+
+
+def _aligning(steps: Sequence[Blueprint]) -> Sequence[Blueprint]:
+    """The steps up to adstage's last."""
+    return steps[: max((place for place, step in enumerate(steps, 1) if is_own(step)), default=0)]
+
 
 def field_of(facts: dict[str, Any]) -> Grid:
     """A scan's own voxels, placed in template millimetres."""
     return Grid(np.linalg.inv(facts["transform"]) @ np.array(facts["affine"]), tuple(facts["shape"]))
 
 
-def _run(path: Path, steps: Sequence[dict[str, Any]], device: torch.device | str, t1w: bool = True) -> Aligned:
+def _run(path: Path, steps: Sequence[Blueprint], device: torch.device | str, t1w: bool = True) -> Aligned:
     loaded = read_volume(path)
     head = loaded.volume
     if t1w:
@@ -49,8 +62,8 @@ def _run(path: Path, steps: Sequence[dict[str, Any]], device: torch.device | str
     data: dict[str, Any] = {"image": head.holding(head.data.to(device)), "field": head.grid}
     data |= {"transform": np.eye(4), "quality": {}, "warnings": loaded.warnings}
     with torch.no_grad():
-        for step in build_steps(steps):  # not through Compose, which would log a refusal as a crash
-            data = step(data)
+        for step in steps:  # not through Compose, which would log a refusal as a crash
+            data = apply_step(step, data)
     facts = {"affine": head.affine.tolist(), "shape": list(head.grid.shape), "transform": data["transform"].tolist()}
     facts |= {"quality": data["quality"], "warnings": data["warnings"], "source": loaded.source}
     return Aligned(data["image"].holding(data["image"].data.cpu()), facts)
@@ -64,11 +77,12 @@ def aligned_image(path: Path, *, space: str) -> Aligned:
 
 
 def aligned_t1(
-    path: Path, *, space: str, steps: Sequence[dict[str, Any]], cache: Cache, device: torch.device | str = "cpu"
+    path: Path, *, space: str, steps: Sequence[Blueprint], cache: Cache, device: torch.device | str = "cpu"
 ) -> Aligned:
-    """The scan as it is if its space is ``mni``, or else taken through ``steps``. Raises ScanError."""
+    """The scan as it is if its space is ``mni``, or else after the ``steps`` that align it. Raises ScanError."""
     if space == "mni" or not path.exists():
         return _run(path, (), "cpu")
+    steps = _aligning(steps)
 
     def compute() -> Computed:
         try:

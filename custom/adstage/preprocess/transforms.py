@@ -1,19 +1,21 @@
 """The T1w pipeline as MONAI dictionary transforms.
 
 They pass on ``image`` (a Volume), ``mask``, ``transform`` (template to scan millimetres), ``field`` (the scan's own
-grid), ``quality`` and ``warnings``. Each is a dataclass, so a model can store its steps and rebuild them.
+grid), ``quality`` and ``warnings``. Each is a dataclass, so a model stores even the arguments left at their defaults.
 """
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from monai.data.meta_tensor import MetaTensor
 from monai.transforms.transform import Transform
 
-from adstage.errors import InputError
+from adstage.blueprint import Blueprint
+from adstage.errors import InputError, one_line
 from adstage.preprocess import correction, quality
-from adstage.preprocess.geometry import bounding_box, quantiles
+from adstage.preprocess.geometry import Volume, bounding_box, quantiles
 from adstage.preprocess.mask import UPRIGHT, find_brain
 from adstage.preprocess.registration import find_pose, to_template
 from adstage.preprocess.template import GRID
@@ -118,28 +120,33 @@ class CheckQualityd(Transform):
         return data | {"quality": figures, "warnings": data["warnings"] + quality.judge(figures)}
 
 
-STEPS = {
-    step.__name__: step
-    for step in (
-        MaskBraind,
-        MeasureNoised,
-        CorrectBiasd,
-        Denoised,
-        AlignToTemplated,
-        ScaleToWhiteMatterd,
-        CheckQualityd,
-    )
-}
+STEPS = (MaskBraind, MeasureNoised, CorrectBiasd, Denoised, AlignToTemplated, ScaleToWhiteMatterd, CheckQualityd)
 
 
-def describe_steps(steps: Sequence[Any]) -> list[dict[str, Any]]:
-    """Steps as plain data, for a model's recipe and the cache key."""
-    if foreign := [type(step).__name__ for step in steps if type(step) not in STEPS.values()]:
-        raise InputError(f"t1_steps holds {foreign[0]}, which a model cannot store. Use {', '.join(STEPS)}.")
-    return [{"step": type(step).__name__, **asdict(step)} for step in steps]
+def default_steps() -> list[Blueprint]:
+    return [Blueprint.of(step, asdict(step())) for step in STEPS]
 
 
-def build_steps(described: Sequence[dict[str, Any]]) -> list[Transform]:
-    if foreign := [step["step"] for step in described if step["step"] not in STEPS]:
-        raise InputError(f"The model asks for the step {foreign[0]!r}, which is not one of {', '.join(STEPS)}.")
-    return [STEPS[step["step"]](**{k: v for k, v in step.items() if k != "step"}) for step in described]
+def is_own(step: Blueprint) -> bool:
+    return step.target.startswith(f"{__name__}.")
+
+
+def apply_step(step: Blueprint, data: Sample) -> Sample:
+    """Any other dictionary transform gets ``image`` and ``mask`` as MONAI's own: channel first, with their affine."""
+    if is_own(step):
+        return step.build()(data)
+    volume = data["image"]
+    tensors = {"image": volume.data.clone()} | ({"mask": data["mask"].float()} if "mask" in data else {})
+    given = {name: MetaTensor(values[None], torch.from_numpy(volume.affine)) for name, values in tensors.items()}
+    try:
+        found = step.build()(given)
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{step.name} in t1_steps failed: {one_line(error)}") from error
+    image = MetaTensor(found["image"])
+    if image.dim() != 4 or len(image) != 1:
+        raise InputError(f"{step.name} in t1_steps must give one volume, but gave the shape {list(image.shape)}.")
+    changed = {"image": Volume(image.as_tensor()[0].float(), image.affine.numpy())}
+    if "mask" in found:
+        mask = Volume(found["mask"].as_tensor()[0], found["mask"].affine.numpy())
+        return data | changed | {"mask": mask.on(changed["image"].grid, "nearest").data > 0.5}
+    return data | changed

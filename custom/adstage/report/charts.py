@@ -9,8 +9,8 @@ import matplotlib as mpl
 import numpy as np
 from cycler import cycler
 
-from adstage.handlers.statistics import Scored
 from adstage.report.page import Picture
+from adstage.stats.figures import Scored
 
 STYLE: Any = {
     "text.parse_math": False,  # class names are text

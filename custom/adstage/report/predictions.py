@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from adstage.data.prepared import Prepared
 from adstage.files import write_csv
-from adstage.handlers.metrics import ScanScores
 from adstage.ledger import Ledger
 from adstage.model.known import age_notes
-from adstage.model.prepared import Prepared
 from adstage.model.recipe import Recipe
 from adstage.notes import say
 from adstage.report.page import Section, write_page
 from adstage.report.scan import ScanReports, accuracy_sentence
+from adstage.stats.scores import ScanScores
 
 
 def prediction_table(items: Sequence[Prepared], probabilities: np.ndarray, recipe: Recipe) -> pd.DataFrame:
@@ -33,9 +33,9 @@ def prediction_table(items: Sequence[Prepared], probabilities: np.ndarray, recip
 
 
 def write_predictions(
-    folder: Ledger, items: Sequence[Prepared], scores: ScanScores, reports: ScanReports, quiet: bool
-) -> None:
-    """The table and report.html, which for a single scan is that scan's report."""
+    scores: ScanScores, *, folder: Ledger, items: Sequence[Prepared], reports: ScanReports, quiet: bool
+) -> pd.DataFrame:
+    """Write the table and report.html, which for a single scan is that scan's report, and return the table."""
     model, probabilities = reports.model, scores.probabilities
     table = prediction_table(items, probabilities, model.recipe)
     write_csv(folder.file("predictions.csv"), table)
@@ -57,3 +57,4 @@ def write_predictions(
     if not quiet:
         say("\n".join([lead, *notes]))
     write_page(folder.file("report.html"), title, lead, sections, notes, simulated=model.recipe.simulated)
+    return table

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from adstage.cohort.scans import Scan
-from adstage.handlers.statistics import FIGURES, PER_CLASS, Scored
 from adstage.report import charts
 from adstage.report.page import Rows, Section, with_interval
+from adstage.stats.figures import FIGURES, PER_CLASS, Scored
 
 TITLES = {"auc": "AUC", "f1": "F1", "balanced_accuracy": "Balanced accuracy"}
 BASELINES = {

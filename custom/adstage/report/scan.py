@@ -10,11 +10,11 @@ import torch
 from nibabel.affines import apply_affine
 from PIL import Image
 
+from adstage.data.prepared import Prepared
+from adstage.explain.gradcam import Explanation
 from adstage.files import replacing, safe_name, write_bytes
-from adstage.handlers.gradcam import Explanation
 from adstage.ledger import Ledger
 from adstage.model.inputs import PrepareScan
-from adstage.model.prepared import Prepared
 from adstage.model.store import Model
 from adstage.preprocess.atlas import HOW_TO_GET, REGIONS, region_shares
 from adstage.preprocess.geometry import Volume
@@ -141,7 +141,8 @@ class ScanReports:
         shares = {"Numeric input": explanation.numeric_shares}
         sections: list[Section] = []
         if item.image is not None:
-            shares["Image channel"] = explanation.channel_shares
+            if len(explanation.channel_shares) == len(recipe.channel_names):  # a transform may have made others
+                shares["Image channel"] = explanation.channel_shares
             if scan.is_picture:
                 sections, glance = self._pictures(item, explanation.maps, name)
             else:

@@ -1,1 +1,1 @@
-"""Baselines, calibration, the results of a run, cross-validation and ablations."""
+"""Cross-validation, ablations, export and the demo. No config names these."""

@@ -9,19 +9,20 @@ import numpy as np
 
 from adstage.cohort.scans import Scan
 from adstage.features.scores import usual_scores
-from adstage.files import as_list, safe_name, write_json
-from adstage.handlers.statistics import Scored
+from adstage.files import Names, PathLike, as_list, safe_name, write_json
 from adstage.handlers.tracking import Tracker
 from adstage.model.people import People
 from adstage.notes import say
 from adstage.report import charts
 from adstage.report.page import Section, with_interval, write_for_paper, write_page
 from adstage.report.results import BASELINES, figure_cells
-from adstage.study.baselines import baseline_scores
+from adstage.stats.baselines import baseline_scores
+from adstage.stats.figures import Scored
 from adstage.study.parts import Plan, scored, train_all
-from adstage.workflow.enrolment import learn_sides, split_people
+from adstage.workflow.enrolment import split_people
+from adstage.workflow.job import job
 from adstage.workflow.output import OutputFolder
-from adstage.workflow.runner import overlay_path
+from adstage.workflow.runner import Overlays, overlay_path
 
 BLOCKS: dict[str, dict[str, dict[str, Any]]] = {
     "xfasnet": {
@@ -39,7 +40,7 @@ BLOCKS: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 
-def _variants(plan: Plan, compare: object) -> dict[str, dict[str, Any]]:
+def _variants(plan: Plan, compare: Names) -> dict[str, dict[str, Any]]:
     """Each variant's changes to the options. The full network comes first, and networks are compared alone."""
     inputs = plan.model.recipe.inputs
     variants: dict[str, dict[str, Any]] = {"full": {}}
@@ -51,7 +52,9 @@ def _variants(plan: Plan, compare: object) -> dict[str, dict[str, Any]]:
             variants["full with scores"] = {"inputs": inputs}
         for name in inputs if len(inputs) > 1 else ():
             variants[f"{name} alone"] = {"inputs": name} | ({} if name == "scores" else {"scores": None})
-    variants |= {Path(name).stem: {"overlays": [overlay_path(name)]} for name in as_list(compare)}
+    ours: dict[str, Any] = {name: None for name in plan.options if name.startswith("network_options::")}
+    ours["network_options"] = {}  # another network has no use for them
+    variants |= {Path(name).stem: {"overlays": [overlay_path(name)], **ours} for name in as_list(compare)}
     blended: dict[str, dict[str, Any]] = {"full with the linear model": {}} if plan.model.recipe.linear else {}
     return {name: changes | {"linear": 0} for name, changes in variants.items()} | blended
 
@@ -74,21 +77,22 @@ def _scored(test: Sequence[Scan], classes: list[str], found: dict[str, np.ndarra
     return scored(scans, classes, np.array([[found[scan.name] for scan in scans]]))
 
 
-def ablate(*, out: object, compare: object = None, overlays: Sequence[object] = (), **options: Any) -> None:
+def ablate(*, out: PathLike, compare: Names = None, overlays: Overlays = (), **options: Any) -> None:
     """Train every variant on one split, resuming if stopped. ``compare`` names overlays of other networks."""
     folder = OutputFolder(out, "ablate")
     folder.check()
     plan = Plan.of(options, overlays)
     recipe, variants = plan.model.recipe, _variants(plan, compare)
-    fractions = {name: options.get(name) for name in ("test_fraction", "val_fraction")}
-    split = split_people(plan.enrolled, recipe, **fractions, seed=plan.seed, parent=None, notes=plan.notes)
-    sides = learn_sides(split, recipe, None, plan.notes)
+    fractions = {name: plan.config.parser.get_parsed_content(name) for name in ("test_fraction", "val_fraction")}
+    sides = split_people(plan.enrolled, recipe, **fractions, seed=plan.seed, parent=None, notes=plan.notes)
+    drawn = {scan.name: scan.split for scan in (*(scan for scan, _ in sides.excluded), *sides.scans)}
+    scans = [replace(scan, split=drawn[scan.name]) for scan in plan.enrolled.scans]
     tracker = Tracker(f"ablate {plan.model.name}", plan.parameters)
-    with folder.claimed(plan.identity()), tracker.running():
+    with job(folder, plan.config, tracker, identity=plan.identity()):
         parts = {
             name: plan.part(
                 folder.path / "variants" / safe_name(name).replace(" ", "_"),
-                split.scans,
+                scans,
                 tracker.run_id,
                 explain=2,
                 **changes,
@@ -128,7 +132,5 @@ def ablate(*, out: object, compare: object = None, overlays: Sequence[object] = 
         write_for_paper(folder, sections)
         title, lead = f"{plan.model.name}: ablation", f"{len(parts)} variants on {len(set(full.subjects))} test people."
         write_page(folder.file("report.html"), title, lead, sections, plan.notes.texts, simulated=recipe.simulated)
-        tracker.log_files(folder)
-    for row in rows:
-        say(f"{row['Variant']:32} AUC {row['AUC']}")
-    say(f"Report: {folder.path / 'report.html'}")
+        for row in rows:
+            say(f"{row['Variant']:32} AUC {row['AUC']}")

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,24 +14,27 @@ from adstage.cohort.audit import check_leaks
 from adstage.cohort.scans import Scan
 from adstage.cohort.splits import person_folds
 from adstage.errors import InputError
-from adstage.files import write_csv
-from adstage.handlers.statistics import Scored
+from adstage.files import PathLike, write_csv
 from adstage.handlers.tracking import Tracker
+from adstage.host import process_as_found
 from adstage.model.people import People
 from adstage.model.recipe import Recipe
 from adstage.model.store import ensemble
 from adstage.model.vetting import learn, vetted
-from adstage.notes import say
 from adstage.report import charts
 from adstage.report.page import Section
 from adstage.report.predictions import prediction_table
 from adstage.report.results import cohort_section, demographics, figure_cells, result_sections
-from adstage.study.baselines import baseline_scores
+from adstage.stats.baselines import baseline_scores
+from adstage.stats.figures import Scored
 from adstage.study.parts import Part, Plan, scored, train_all
-from adstage.study.results import compile_metrics, with_performance, write_study
 from adstage.workflow.enrolment import Enrolment, held_against
+from adstage.workflow.job import job
+from adstage.workflow.options import check_options
 from adstage.workflow.output import OutputFolder
-from adstage.workflow.preflight import whole_number
+from adstage.workflow.results import Result, compile_metrics, with_performance, write_study
+from adstage.workflow.runner import Overlays
+from adstage.workflow.staging import staged
 
 DEVELOPMENT = "The recipe was tuned on these people, so these figures are a development estimate and may flatter it."
 
@@ -82,86 +86,116 @@ def _fold_section(
     return Section("Folds", "The people of each fold of the first repeat.", tables, [curves, *parts[0].examples()])
 
 
+def _fold_parts(plan: Plan, scans: Sequence[Scan], names: np.ndarray, folder: Path, run_id: str) -> list[list[Part]]:
+    """For each repeat, a training for each fold. ``names`` is (repeats, scans)."""
+    parts: list[list[Part]] = [[] for _ in names]
+    for repeat, assigned in enumerate(names):
+        for number, fold in enumerate(np.unique(assigned)):
+            split = [replace(s, split="test" if own == fold else "") for s, own in zip(scans, assigned, strict=True)]
+            seed, explain = plan.seed + 1000 * repeat + number, 0 if repeat or number else 6
+            where = folder / "folds" / f"r{repeat}-f{number}"
+            parts[repeat].append(plan.part(where, split, run_id, recipe=plan.model.recipe, seed=seed, explain=explain))
+    return parts
+
+
+def _write_results(
+    folder: OutputFolder,
+    plan: Plan,
+    enrolled: Enrolment,
+    parts: list[list[Part]],
+    names: np.ndarray,
+    design: dict[str, Any],
+    tracker: Tracker,
+) -> dict[str, Any]:
+    """Pool the folds' predictions, write the study with its ensemble, and return its metrics."""
+    recipe, notes = plan.model.recipe, plan.notes
+    every = [part for repeat_parts in parts for part in repeat_parts]
+    found = [{k: v for part in own for k, v in part.probabilities(recipe.classes).items()} for own in parts]
+    tested = np.array([all(scan.name in own for own in found) for scan in enrolled.scans])
+    reasons = {name: reason for part in every for name, reason in part.exclusions().items()}
+    known = learn(enrolled.items, recipe)
+    enrolled.people().save(folder)
+    enrolled = enrolled.without({scan.name: reasons[scan.name] for scan in compress(enrolled.scans, ~tested)}, notes)
+    scans, names = enrolled.scans, names[:, tested]
+    pooled = scored(scans, recipe.classes, np.array([[own[scan.name] for scan in scans] for own in found]))
+    warned = held_against(enrolled, replace(known, likeness=None, voxel_mm=0), recipe, notes).items
+    tables = [
+        prediction_table(warned, own, recipe).assign(repeat=r, fold=names[r]) for r, own in enumerate(pooled.scores)
+    ]
+    write_csv(folder.file("predictions.csv"), pd.concat(tables))
+    enrolled.write_exclusions(folder)
+
+    baselines = _baselines(enrolled, names, recipe)
+    metrics = compile_metrics(plan.model, scans, pooled, baselines, notes) | design
+    metrics["auc_by_repeat"] = [scored(scans, recipe.classes, own[None]).values()["auc"] for own in pooled.scores]
+    basis = f"in cross-validation on {metrics['n']} people"
+    if design["shuffled_labels"]:
+        basis += " with shuffled labels"
+    if design["development"]:
+        basis += " (a development estimate)"
+    model, network = ensemble([part.model() for part in every])
+    with_performance(model.knowing(known), metrics, basis).save(folder, network)
+    sections = [
+        *result_sections(metrics, pooled, baselines),
+        cohort_section(scans, enrolled.excluded, {"all": scans}, recipe.classes),
+        _fold_section(every, enrolled, names[0], pooled, recipe.classes),
+    ]
+    kind = "leaving out each site" if design["by_site"] else f"{design['folds']}-fold cross-validation"
+    if len(parts) > 1:
+        kind += f", {len(parts)} repeats"
+    write_study(folder, f"{plan.model.name}: {kind}", metrics, sections, notes, tracker)
+    return metrics
+
+
 def cross_validate(
     *,
-    out: object,
+    out: PathLike,
+    data: Any = None,
     folds: int = 10,
     repeats: int = 1,
     by_site: bool = False,
     shuffle_labels: bool = False,
     development: bool = False,
-    overlays: Sequence[object] = (),
+    overlays: Overlays = (),
     **options: Any,
-) -> None:
+) -> Result:
     """Run the study, resuming it if it was stopped. Other options are those of train.json."""
-    whole_number("folds", folds, 2), whole_number("repeats", repeats)
-    if options.get("split") == "slice" or options.get("init_from"):
-        raise InputError("Cross-validation always goes by person and from fresh weights: drop --split and --init_from.")
+    check_options({"folds": folds, "repeats": repeats})
     folder = OutputFolder(out, "cv")
     folder.check()
-    plan = Plan.of(options, overlays)
-    enrolled, notes, recipe = plan.enrolled, plan.notes, plan.model.recipe
-    if shuffle_labels:
-        enrolled = enrolled.with_scans(_shuffled(enrolled.scans, plan.seed))
-        notes.add("The labels were shuffled between people: this is a control, and its AUC should be near 0.5.")
-    notes.add(*[DEVELOPMENT] * development)
-    scans = enrolled.scans
-    dealt: list[Any] = [
-        _site_folds(scans) if by_site else person_folds(scans, folds=folds, seed=(plan.seed, r)) for r in range(repeats)
-    ]
-    names = np.array([[assigned[scan.subject] for scan in scans] for assigned in dealt])
-    seen = enrolled.people()
-    check_leaks(seen.twins(), {scan.subject: f"person {n}" for n, scan in enumerate(scans, 1)})
-
-    design = {"folds": len(np.unique(names)), "repeats": repeats, "by_site": by_site, "shuffled_labels": shuffle_labels}
-    tracker = Tracker(f"cv {plan.model.name}", plan.parameters | design)
-    with folder.claimed(plan.identity(design)), tracker.running():
-        parts: list[list[Part]] = [[] for _ in names]
-        for repeat, assigned in enumerate(names):
-            for number, fold in enumerate(np.unique(assigned)):
-                split = [
-                    replace(s, split="test" if own == fold else "") for s, own in zip(scans, assigned, strict=True)
-                ]
-                seed, explain = plan.seed + 1000 * repeat + number, 0 if repeat or number else 6
-                where = folder.path / "folds" / f"r{repeat}-f{number}"
-                parts[repeat].append(plan.part(where, split, tracker.run_id, recipe=recipe, seed=seed, explain=explain))
-        every = [part for repeat_parts in parts for part in repeat_parts]
-        train_all(every, options.get("scheduler"), "Folds")
-
-        found = [{k: v for part in own for k, v in part.probabilities(recipe.classes).items()} for own in parts]
-        tested = np.array([all(scan.name in own for own in found) for scan in scans])
-        reasons = {name: reason for part in every for name, reason in part.exclusions().items()}
-        known = learn(enrolled.items, recipe)
-        enrolled = enrolled.without({scan.name: reasons[scan.name] for scan in compress(scans, ~tested)}, notes)
-        scans, names = enrolled.scans, names[:, tested]
-        pooled = scored(scans, recipe.classes, np.array([[own[scan.name] for scan in scans] for own in found]))
-        warned = held_against(enrolled, replace(known, likeness=None, voxel_mm=0), recipe, notes).items
-        tables = [prediction_table(warned, own, recipe) for own in pooled.scores]
-        write_csv(
-            folder.file("predictions.csv"), pd.concat(t.assign(repeat=r, fold=names[r]) for r, t in enumerate(tables))
-        )
-        enrolled.write_exclusions(folder)
-        seen.save(folder)
-        model, network = ensemble([part.model() for part in every])
-        model = model.knowing(known)
-        baselines = _baselines(enrolled, names, recipe)
-        metrics = compile_metrics(plan.model, scans, pooled, baselines, notes) | design | {"development": development}
-        metrics["auc_by_repeat"] = [scored(scans, recipe.classes, own[None]).values()["auc"] for own in pooled.scores]
-        basis = f"in cross-validation on {metrics['n']} people{' with shuffled labels' * shuffle_labels}"
-        with_performance(model, metrics, basis + " (a development estimate)" * development).save(folder, network)
-        sections = [
-            *result_sections(metrics, pooled, baselines),
-            cohort_section(scans, enrolled.excluded, {"all": scans}, recipe.classes),
-            _fold_section(every, enrolled, names[0], pooled, recipe.classes),
+    with process_as_found(), staged(data) as files:
+        plan = Plan.of(options | {"data": files}, overlays)
+        if plan.model.recipe.split == "slice" or plan.settings.parent is not None:
+            raise InputError(
+                "Cross-validation always goes by person, and from no other run: drop --split and --init_from."
+            )
+        enrolled = plan.enrolled
+        if shuffle_labels:
+            enrolled = enrolled.with_scans(_shuffled(enrolled.scans, plan.seed))
+            plan.notes.add(
+                "The labels were shuffled between people: this is a control, and its AUC should be near 0.5."
+            )
+        if development:
+            plan.notes.add(DEVELOPMENT)
+        scans = enrolled.scans
+        dealt: list[Any] = [
+            _site_folds(scans) if by_site else person_folds(scans, folds=folds, seed=(plan.seed, r))
+            for r in range(repeats)
         ]
-        kind = "leaving out each site" if by_site else f"{folds}-fold cross-validation"
-        write_study(
-            folder,
-            f"{plan.model.name}: {kind}" + f", {repeats} repeats" * (repeats > 1),
-            metrics,
-            sections,
-            notes,
-            tracker,
-        )
-        tracker.log_files(folder)
-    say(f"Report: {folder.path / 'report.html'}")
+        names = np.array([[assigned[scan.subject] for scan in scans] for assigned in dealt])
+        check_leaks(enrolled.people().twins(), {scan.subject: f"person {n}" for n, scan in enumerate(scans, 1)})
+
+        design = {
+            "folds": len(np.unique(names)),
+            "repeats": repeats,
+            "by_site": by_site,
+            "shuffled_labels": shuffle_labels,
+        }
+        tracker = Tracker(f"cv {plan.model.name}", plan.parameters | design)
+        with job(folder, plan.config, tracker, identity=plan.identity(design, names.tolist())):
+            parts = _fold_parts(plan, scans, names, folder.path, tracker.run_id)
+            train_all([part for own in parts for part in own], options.get("scheduler"), "Folds")
+            metrics = _write_results(
+                folder, plan, enrolled, parts, names, design | {"development": development}, tracker
+            )
+    return Result(metrics, folder.path)

@@ -1,6 +1,5 @@
 """``adstage export``: a model as a bundle in the MONAI model zoo's form, with no per-person data."""
 
-import logging
 import re
 import shutil
 import tempfile
@@ -14,15 +13,16 @@ import torch
 
 import adstage
 from adstage.errors import InputError
-from adstage.files import as_path, read_json, resource, safe_name, write_json, write_text
-from adstage.handlers.statistics import FIGURES
+from adstage.files import Names, PathLike, as_path, read_json, resource, safe_name, write_json, write_text
+from adstage.host import silenced
 from adstage.ledger import LEDGER, Ledger
+from adstage.model.recipe import Recipe
 from adstage.model.store import Model, for_inference, open_model
-from adstage.model.trust import needs_trust
 from adstage.notes import say
 from adstage.report.page import Section, write_page
 from adstage.report.results import BASELINES, figure_cells
 from adstage.report.scan import accuracy_sentence
+from adstage.stats.figures import FIGURES
 
 
 def _inert(text: str) -> str:
@@ -36,10 +36,15 @@ def _tensor(kind: str, form: str, names: list[str], shape: list[int], span: list
     return described | {"value_range": span, "is_patch_data": False, "channel_def": channels}
 
 
+def _input_channels(recipe: Recipe) -> list[str]:
+    count = recipe.input_shape[0]
+    return recipe.channel_names if count == len(recipe.channel_names) else [f"channel {n}" for n in range(count)]
+
+
 def metadata_of(model: Model) -> dict[str, Any]:
     """The bundle's metadata, with this model's tensors and figures and the versions that are installed."""
     recipe, metadata = model.recipe, read_json(resource("configs", "metadata.json"))
-    inputs = {"image": _tensor("image", "magnitude", recipe.channel_names, list(recipe.layout.view_shape), [])}
+    inputs = {"image": _tensor("image", "magnitude", _input_channels(recipe), list(recipe.input_shape[1:]), [])}
     if recipe.numeric_names:
         inputs["numeric"] = _tensor("tuples", "raw", recipe.numeric_names, [], [])
     figures = {name: model.performance.get(name, {}).get("value") for name in FIGURES}
@@ -61,14 +66,14 @@ def metadata_of(model: Model) -> dict[str, Any]:
 def _inference_config(model: Model) -> dict[str, Any]:
     """inference.json with the network spelled out. Nothing of ours runs before MONAI adds the bundle to the path."""
     config = read_json(resource("configs", "inference.json"))
-    config["inference"] = config.pop("initialize") + config["inference"]
+    del config["initialize"]
     return config | {
-        "bundle_root": {"_target_": "adstage.workflow.preflight.bundle_root"},
+        "bundle_root": "$@config.root",
         "run_dir": "@bundle_root",
-        "trust": model.target if needs_trust(model.target, model.arguments) else None,
+        "trust": list(model.doubts) or None,
         "network_def": {
             "_target_": "adstage.networks.classifier.Classifier",
-            "network": {"_target_": model.target, "_mode_": "callable", **model.arguments},
+            "network": {"_target_": model.network.target, "_mode_": "callable", **model.network.arguments},
             **model.classifier_arguments,
         },
     }
@@ -113,11 +118,10 @@ def _model_card(model: Model, name: str, rows: list[dict[str, str]]) -> str:
 def write_onnx(model: Model, path: Path) -> None:
     """The folded network, for any number of views."""
     network, recipe = for_inference(model, model.build(), "cpu"), model.recipe
-    examples = {"image": torch.zeros(2, len(recipe.channel_names), *recipe.layout.view_shape)}
+    examples = {"image": torch.zeros(2, *recipe.input_shape)}
     if recipe.numeric_names:
         examples["numeric"] = torch.zeros(2, len(recipe.numeric_names))
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), silenced("torch.onnx"):
         warnings.simplefilter("ignore")
         names = {"input_names": list(examples), "output_names": ["pred"]}
         shapes = [{0: "views"} for _ in examples]
@@ -129,7 +133,12 @@ def write_onnx(model: Model, path: Path) -> None:
 
 
 def export(
-    *, out: object, run_dir: object = None, name: str = "adstage_model", onnx: bool = True, trust: object = None
+    *,
+    out: PathLike,
+    run_dir: PathLike | None = None,
+    name: str = "adstage_model",
+    onnx: bool = True,
+    trust: Names = None,
 ) -> None:
     """Write OUT/NAME, OUT/NAME.zip and OUT/report.html."""
     model, folder = open_model(run_dir, trust), as_path(out)
@@ -156,6 +165,7 @@ def export(
             shutil.copyfile(resource("bundle", "README.md"), bundle / "docs" / "README.md")
         unwanted = shutil.ignore_patterns("__pycache__", "bundle", "configs", "importers", "label", "study", "cli.py")
         shutil.copytree(Path(adstage.__file__).parent, bundle / "adstage", ignore=unwanted)
+        write_json(bundle / "adstage" / "configs" / "inference.json", _inference_config(model))  # what overlays change
         if onnx and find_spec("onnxscript"):
             write_onnx(model, bundle / "models" / "model.onnx")
         elif onnx:

@@ -15,15 +15,17 @@ from adstage.cohort.cohort import Cohort
 from adstage.cohort.scans import Scan
 from adstage.cohort.tables import read_table
 from adstage.files import digest, read_json
-from adstage.handlers.statistics import Scored
 from adstage.machine import parallel_map
-from adstage.model.store import Model, open_model
+from adstage.model.store import Model, open_own_model
 from adstage.notes import Notes, say
 from adstage.report.page import Picture
+from adstage.stats.figures import Scored
+from adstage.workflow.config import TUNABLES, RunningConfig
 from adstage.workflow.enrolment import Enrolment
 from adstage.workflow.output import OutputFolder
-from adstage.workflow.plan import Settings
-from adstage.workflow.runner import configured, overlay_path, run
+from adstage.workflow.runner import Overlays, configured, overlay_paths, run
+from adstage.workflow.settings import Settings
+from adstage.workflow.start import UNKNOWN_PEOPLE
 
 NO_EFFECT = ("data", "scheduler", "threads", "cache_dir", "atlas", "trust")
 
@@ -33,7 +35,8 @@ class Plan:
     """What train.json makes of the options, with every scan prepared and cached."""
 
     options: dict[str, Any]
-    overlays: Sequence[object]
+    overlays: list[Path]
+    config: RunningConfig
     cohort: Cohort
     settings: Settings
     model: Model
@@ -42,33 +45,41 @@ class Plan:
     seed: int
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], overlays: Sequence[object]) -> "Plan":
+    def of(cls, options: Mapping[str, Any], overlays: Overlays) -> "Plan":
         with configured("train", options, overlays) as workflow:
-            get = workflow.parser.get_parsed_content
-            get("network_def")  # a network that cannot be built is refused before the scans are prepared
-            get("grading_share")  # for its note
-            parts = ("cohort", "settings", "model_def", "enrolled", "notes", "seed")
-            plan = cls(dict(options), overlays, *map(get, parts))
+            # A network that cannot be built is refused before the scans are prepared.
+            ids = ("config", "cohort", "settings", "model_def", "enrolled", "notes", "seed")
+            plan = cls(dict(options), overlay_paths(overlays), *map(workflow.parser.get_parsed_content, ids))
+        if plan.settings.pretrained is not None:
+            plan.notes.add(UNKNOWN_PEOPLE)
         say(f"Recipe: {plan.model.recipe}.")
         return plan
 
     @property
     def parameters(self) -> dict[str, Any]:
+        asked = self.config.shareable()
+        chosen = {
+            name: asked[name]
+            for name in (*TUNABLES, "augment", "network_options")
+            if asked[name] != self.config.base[name]
+        }
         named = {"recipe": str(self.model.recipe), "network": self.model.name, "seed": self.seed}
-        return self.settings.described() | named | {"data_hash": self.enrolled.data_hash}
+        return self.settings.described() | chosen | named | {"data_hash": self.enrolled.data_hash}
 
     def identity(self, *design: object) -> str:
-        chosen = {name: value for name, value in self.options.items() if name not in NO_EFFECT and value is not None}
-        overlays = [overlay_path(name).read_text("utf-8") for name in self.overlays]
-        return digest(self.parameters, self.model.recipe, self.model.arguments, overlays, chosen, design)
+        changes = {name: value for name, value in self.config.changes.items() if name not in NO_EFFECT}
+        return digest(
+            self.parameters, self.model.recipe, self.model.network, self.settings.starting_weights, changes, design
+        )
 
     def part(
-        self, folder: Path, scans: Sequence[Scan], parent_run: str, overlays: Sequence[object] = (), **options: Any
+        self, folder: Path, scans: Sequence[Scan], parent_run: str, overlays: Sequence[Path] = (), **options: Any
     ) -> "Part":
         """One training on these scans, which carry their split. It uses this process's thread count wherever it runs,
         since sums in another order would give slightly different weights."""
         shared = {"threads": torch.get_num_threads(), "cohort": replace(self.cohort, scans=list(scans), set_aside=[])}
         shared |= {"out": folder, "parent_run": parent_run, "scheduler": None, "report": False, "quiet": True}
+        shared["data"] = folder / "split.csv"  # for its saved config
         return Part(folder, self.options | shared | options, (*self.overlays, *overlays))
 
 
@@ -76,7 +87,7 @@ class Plan:
 class Part:
     folder: Path
     options: dict[str, Any]
-    overlays: Sequence[object]
+    overlays: Sequence[Path]
 
     def train(self) -> None:
         if not OutputFolder(self.folder, "train").finished:
@@ -90,8 +101,7 @@ class Part:
         return dict(zip(table.cells["scan"], values, strict=True))
 
     def model(self) -> Model:
-        """Its network is the one that this study's own options declared."""
-        return open_model(self.folder, trust=read_json(self.folder / "models" / "recipe.json")["target"])
+        return open_own_model(self.folder)
 
     def exclusions(self) -> dict[str, str]:
         """Why each scan that the part left out was left out, by name."""

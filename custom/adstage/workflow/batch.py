@@ -9,20 +9,21 @@ from typing import Any
 import pandas as pd
 import torch
 
+from adstage.blueprint import Blueprint
 from adstage.cohort.scans import Scan
+from adstage.data.prepared import Prepared
 from adstage.errors import ScanError, one_line, one_scan
-from adstage.files import safe_name, write_csv
+from adstage.files import PathLike, safe_name, write_csv
 from adstage.ledger import numbered
 from adstage.machine import parallel_map
-from adstage.model.prepared import Prepared
 from adstage.notes import say
 from adstage.preprocess.cache import Cache
 from adstage.preprocess.t1 import aligned_t1
 from adstage.preprocess.template import GRID
-from adstage.preprocess.transforms import describe_steps
 from adstage.report import brains
 from adstage.report.page import Picture, Section, write_page
 from adstage.report.scan import QUALITY, write_nifti
+from adstage.workflow.config import RunningConfig
 from adstage.workflow.job import fail_if_any_refused
 from adstage.workflow.output import OutputFolder
 
@@ -31,7 +32,7 @@ from adstage.workflow.output import OutputFolder
 class WriteAligned:
     """Writes one scan's SCAN_mni.nii.gz, and returns its row of qc.csv and its overlay."""
 
-    steps: list[dict[str, Any]]
+    steps: list[Blueprint]
     cache: Cache
     device: torch.device | str
 
@@ -41,7 +42,7 @@ class WriteAligned:
         path = scan.images[0]
         aligned = aligned_t1(path, space=scan.space, steps=self.steps, cache=self.cache, device=self.device).admitted()
         overlay = brains.three_planes(aligned.brain, brains.nearest_seen(aligned.field, (8, -24, 8)), pixel=1.2)
-        write_nifti(target, aligned.brain.on(GRID).data.numpy(), GRID.affine, space="mni")
+        write_nifti(target, aligned.finished(self.steps).brain.on(GRID).data.numpy(), GRID.affine, space="mni")
         facts = aligned.facts
         cells = {"warnings": "; ".join(facts["warnings"]), "source": facts["source"], "output": target.name}
         return cells | {k: round(v, 3) for k, v in facts["quality"].items()}, brains.as_picture(overlay, scan.name)
@@ -72,15 +73,18 @@ def _target(scan: Scan, folder: OutputFolder, inputs: frozenset[Path]) -> Path:
 
 
 def preprocess_scans(
+    *,
+    config: RunningConfig,
     scans: Sequence[Scan],
     folder: OutputFolder,
     t1_steps: Sequence[Any],
-    cache: Cache,
+    cache_dir: PathLike | None,
     device: torch.device | str,
     scheduler: str | None,
-) -> None:
+) -> pd.DataFrame:
+    """Align the scans, and return the content of qc.csv."""
     inputs = frozenset(path.resolve() for scan in scans for path in scan.images)
-    write = WriteAligned(describe_steps(t1_steps), cache, device)
+    write = WriteAligned(config.blueprints(t1_steps, "t1_steps"), Cache(cache_dir), device)
     with folder.claimed():
         tasks = [(scan, _target(scan, folder, inputs)) for scan in scans]
         results = parallel_map(write, tasks, label="Preprocessing", scheduler=scheduler)
@@ -91,7 +95,7 @@ def preprocess_scans(
         overlays = [picture for _, picture in results if picture]
         sections = [
             Section("Quality control", tables={"": rows}),
-            Section("Fit to the template", "The template's outline is green." * bool(overlays), pictures=overlays),
+            Section("Fit to the template", "The template's outline is green." if overlays else "", pictures=overlays),
         ]
         write_page(
             folder.file("report.html"), "Preprocessing", f"{len(overlays)} of {len(scans)} scans aligned.", sections
@@ -101,3 +105,4 @@ def preprocess_scans(
             say(f"{row['scan']}: {remarks}")
     say(f"Report: {folder.path / 'report.html'}")
     fail_if_any_refused([Prepared(scan, row["status"]) for scan, (row, _) in zip(scans, results, strict=True)])
+    return table

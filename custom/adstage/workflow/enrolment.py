@@ -1,8 +1,9 @@
 """Who takes part, and on which side: exclusions, the split, and the audit that comes before any training."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import compress
 
 import numpy as np
@@ -12,20 +13,20 @@ from adstage.cohort.audit import check_leaks, confounds
 from adstage.cohort.cohort import PATHS, Cohort
 from adstage.cohort.scans import Scan
 from adstage.cohort.splits import assign_splits
+from adstage.data.prepared import Prepared, usable
 from adstage.errors import InputError, some
 from adstage.features.scores import usual_scores
 from adstage.files import digest, write_csv
 from adstage.ledger import Ledger
-from adstage.model.inputs import usable
 from adstage.model.known import Known, age_notes
 from adstage.model.people import People
-from adstage.model.prepared import Prepared
 from adstage.model.recipe import Recipe
 from adstage.model.store import Model
 from adstage.model.vetting import learn, vetted
 from adstage.notes import Notes
 
 SHARED = "Slices were split at random, so the same people are in training and test: this measures memory of people."
+FRACTIONS = {"person": (0.2, 0.1), "slice": (0.3, 0.02)}  # for test and validation
 UNCHECKED = "This model carries no list of its training people, so overlap with these people was not checked."
 
 
@@ -104,41 +105,19 @@ def enrol(cohort: Cohort, prepared: Sequence[Prepared], recipe: Recipe, notes: N
     return Enrolment(items, cohort.set_aside + refused, columns)
 
 
-def split_people(
-    enrolled: Enrolment,
-    recipe: Recipe,
-    *,
-    test_fraction: float | None,
-    val_fraction: float | None,
-    seed: int,
-    parent: Model | None,
-    notes: Notes,
-) -> Enrolment:
-    """Split, and stop if a person crosses the split. Whoever a fine-tuned model has already seen is not held out."""
-    by_slice = recipe.split == "slice"
-    scans, known = enrolled.scans, np.zeros(len(enrolled.items), bool)
+def _draw_sides(
+    enrolled: Enrolment, draw: Callable[[list[Scan]], list[Scan]], parent: Model | None, notes: Notes
+) -> list[Scan]:
+    """Whoever a fine-tuned model has already seen goes to training, and ``draw`` splits the others."""
+    seen = np.zeros(len(enrolled.items), bool)
     if parent is not None and (earlier := People.load(parent.folder)) is not None:
-        known = earlier.recognises(enrolled.people())
+        seen = earlier.recognises(enrolled.people())
     elif parent is not None:
         notes.add(UNCHECKED)
-    drawn = iter(
-        assign_splits(
-            [scan for scan, seen in zip(scans, known, strict=True) if not seen],
-            by=recipe.split,
-            test_fraction=(0.3 if by_slice else 0.2) if test_fraction is None else test_fraction,
-            val_fraction=(0.02 if by_slice else 0.1) if val_fraction is None else val_fraction,
-            seed=seed,
-        )
-    )
-    scans = [replace(scan, split="train") if seen else next(drawn) for scan, seen in zip(scans, known, strict=True)]
-    if by_slice:
-        notes.add(SHARED)
-    else:
-        notes.add(*check_leaks(enrolled.people().twins(), {scan.subject: scan.split for scan in scans}))
-    for label in recipe.classes:
-        if absent := sorted({"train", "val", "test"} - {scan.split for scan in scans if scan.label == label}):
-            notes.add(f"No {label} scan is in {' or '.join(absent)}. Consider merging it: adstage cohort --classes.")
-    return enrolled.with_scans(scans)
+    drawn = iter(draw(list(compress(enrolled.scans, ~seen))))
+    return [
+        replace(s, split="train") if was_seen else next(drawn) for s, was_seen in zip(enrolled.scans, seen, strict=True)
+    ]
 
 
 def held_against(enrolled: Enrolment, known: Known, recipe: Recipe, notes: Notes) -> Enrolment:
@@ -157,15 +136,44 @@ def held_against(enrolled: Enrolment, known: Known, recipe: Recipe, notes: Notes
     return replace(enrolled, items=items, known=known).without(refused, notes)
 
 
-def learn_sides(split: Enrolment, recipe: Recipe, parent: Model | None, notes: Notes) -> Enrolment:
-    """Learn from the training and validation people what the model will know, and hold all sides against it."""
+def split_people(
+    enrolled: Enrolment,
+    recipe: Recipe,
+    *,
+    test_fraction: float | None,
+    val_fraction: float | None,
+    seed: int,
+    parent: Model | None,
+    notes: Notes,
+) -> Enrolment:
+    """Give each scan its side, and stop if a person crosses the split.
+
+    The training and validation people decide what the model will know, and all sides are held against that.
+    """
+    usual_test, usual_val = FRACTIONS[recipe.split]
+    draw = partial(
+        assign_splits,
+        by=recipe.split,
+        test_fraction=usual_test if test_fraction is None else test_fraction,
+        val_fraction=usual_val if val_fraction is None else val_fraction,
+        seed=seed,
+    )
+    scans = _draw_sides(enrolled, draw, parent, notes)
+    if recipe.split == "slice":
+        notes.add(SHARED)
+    else:
+        notes.add(*check_leaks(enrolled.people().twins(), {scan.subject: scan.split for scan in scans}))
+    split = enrolled.with_scans(scans)
+    for label in recipe.classes:
+        if absent := sorted({"train", "val", "test"} - {scan.split for scan in scans if scan.label == label}):
+            notes.add(f"No {label} scan is in {' or '.join(absent)}. Consider merging it: adstage cohort --classes.")
     known = learn(split.side("train", "val"), recipe, parent.recipe.known if parent else None)
-    sides = held_against(split, known, recipe, notes)
-    if lost := sorted({scan.split for scan in split.scans} - {scan.split for scan in sides.scans}):
-        scan, reason = next(pair for pair in reversed(sides.excluded) if pair[0].split == lost[0])
+    vetted_split = held_against(split, known, recipe, notes)
+    if lost := sorted({scan.split for scan in scans} - {scan.split for scan in vetted_split.scans}):
+        scan, reason = next(pair for pair in reversed(vetted_split.excluded) if pair[0].split == lost[0])
         raise InputError(f"No {lost[0]} scan can be used. {scan.name}: {reason}.")
-    notes.add(*age_notes([item.scan for item in sides.side("test")], known))
-    return sides
+    notes.add(*age_notes([item.scan for item in vetted_split.side("test")], known))
+    return vetted_split
 
 
 def unseen_people(cohort: Cohort, prepared: Sequence[Prepared], model: Model, notes: Notes) -> Enrolment:

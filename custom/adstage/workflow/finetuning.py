@@ -9,10 +9,12 @@ from adstage.cohort.tables import key
 from adstage.errors import InputError, some
 from adstage.features.scores import check_scores
 from adstage.features.views import TextureMaps
-from adstage.files import as_list
+from adstage.files import Names, as_list
 from adstage.model.recipe import Recipe
 from adstage.preprocess.bold import BoldSettings
-from adstage.preprocess.transforms import STEPS, describe_steps
+from adstage.preprocess.transforms import default_steps
+
+OPTION_OF = {"transforms": "train::deterministic_transforms"}
 
 
 def check_inherited(options: Mapping[str, tuple[Any, Any]]) -> None:
@@ -32,24 +34,30 @@ def check_recipe(
     cohort: Cohort,
     processing: Mapping[str, Any],
     *,
-    classes: object,
-    inputs: object,
-    scores: object,
+    classes: Names,
+    inputs: Names,
+    scores: Names,
     image_kind: str | None,
 ) -> None:
     """``processing`` holds the options that always have a value. One that is at its default was not asked for."""
     if unknown := sorted({scan.label for scan in cohort.scans} - set(recipe.classes)):
         raise InputError(f"The cohort has the class {some(unknown)}, which the model to fine-tune does not know.")
-    defaults = {"t1_steps": describe_steps([step() for step in STEPS.values()]), "texture": TextureMaps().options}
+    defaults = {"t1_steps": default_steps(), "transforms": [], "texture": TextureMaps().options}
     usual = defaults | {"bold": asdict(BoldSettings()), "nodal": False, "min_side": 0}
-    named = as_list(inputs) and sorted({*as_list(inputs), *["scores"] * bool(as_list(scores))})
+    named = set(as_list(inputs))
+    if named and as_list(scores):
+        named.add("scores")
     check_inherited(
         {
-            "inputs": (named or None, sorted(recipe.inputs)),
+            "inputs": (sorted(named) or None, sorted(recipe.inputs)),
             "scores": (sorted(map(key, as_list(scores))) or None, sorted(recipe.scores)),
             "classes": ([name.lower() for name in as_list(classes)] or None, [name.lower() for name in recipe.classes]),
             "image-kind": (image_kind, recipe.image_kind),
-            **{name: (value, getattr(recipe, name)) for name, value in processing.items() if value != usual[name]},
+            **{
+                OPTION_OF.get(name, name): (value, getattr(recipe, name))
+                for name, value in processing.items()
+                if value != usual[name]
+            },
         }
     )
     check_scores(cohort, recipe.scores)

@@ -1,56 +1,74 @@
-"""Running a config's steps as one job, alone or under ``torchrun``."""
+"""What every job has around it: its folder, its MLflow run, its saved config and its errors."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
-import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-
-from adstage.errors import InputError, some
+from adstage.data.prepared import Prepared
+from adstage.errors import InputError, one_line, root_cause, some, user_error
+from adstage.files import write_json
+from adstage.handlers.evaluator import ScanEvaluator
 from adstage.handlers.tracking import Tracker
-from adstage.handlers.training import CHECKPOINT
-from adstage.machine import rank, world_size
-from adstage.model.prepared import Prepared
+from adstage.host import silenced
+from adstage.model.recipe import Recipe
 from adstage.notes import say
+from adstage.stats.scores import ScanScores
+from adstage.workflow.config import RunningConfig
 from adstage.workflow.output import OutputFolder
+from adstage.workflow.pipelines import check_pipeline
+
+Written = TypeVar("Written")
 
 
-def replicated(network: torch.nn.Module, device: torch.device | str) -> torch.nn.Module:
-    """Under ``torchrun``, the network with its gradients averaged over the processes."""
-    if world_size() == 1:
-        return network
-    if not dist.is_initialized():
-        dist.init_process_group("nccl" if torch.device(device).type == "cuda" else "gloo")
-    return DistributedDataParallel(network, find_unused_parameters=True)
-
-
-def run_job(
-    folder: OutputFolder,
-    steps: Sequence[Callable[[], Any]],
-    together: Callable[[], Any] | None = None,
-    tracker: Tracker | None = None,
-    quiet: bool = False,
-) -> None:
-    """Every process runs ``together``; then the first, which holds the folder and the MLflow run, does the steps."""
-    first = rank() == 0
-    with folder.claimed() if first else nullcontext(), tracker.running() if tracker and first else nullcontext():
-        if together is not None:
-            together()
-        if dist.is_initialized():
-            dist.destroy_process_group()
-        if not first:
-            return
-        for step in steps:
-            step()
+@contextmanager
+def job(
+    folder: OutputFolder, config: RunningConfig, tracker: Tracker | None, *, quiet: bool = False, identity: str = ""
+) -> Iterator[None]:
+    """Hold the folder for the block. A job with a tracker also has an MLflow run, and saves its config."""
+    with folder.claimed(identity), ExitStack() as tracking:
         if tracker:
-            tracker.log_files(folder)
-    if CHECKPOINT in folder.own:
-        (folder.path / CHECKPOINT).unlink()
-        folder.forget_absent()
+            tracking.enter_context(tracker.running())
+        yield
+        if tracker:
+            write_json(folder.free_file("config", ".json"), config.resolved())
+            tracker.log_files(folder, config.shareable())
     if not quiet:
         say(f"Report: {folder.path / 'report.html'}")
+
+
+@contextmanager
+def running_engines(config: RunningConfig) -> Iterator[None]:
+    """Where the user has changed parts of the engines, an error from inside them is one line that names those parts."""
+    try:
+        with silenced("ignite"):  # it repeats every error on its way out
+            yield
+    except Exception as error:
+        if user_error(error) or not (parts := list(config.changed_parts)):
+            raise
+        cause = root_cause(error)
+        raise InputError(
+            f"The job failed with {type(cause).__name__}: {one_line(cause)[:300].rstrip('.')}. "
+            f"Check the changes to {some(parts)}."
+        ) from error
+
+
+def run_evaluator(
+    *,
+    config: RunningConfig,
+    folder: OutputFolder,
+    evaluator: ScanEvaluator,
+    recipe: Recipe,
+    write: Callable[[ScanScores], Written],
+    tracker: Tracker | None = None,
+    quiet: bool = False,
+) -> Written:
+    """Score the scans, and return what ``write`` makes of their scores."""
+    with running_engines(config):
+        check_pipeline("evaluator's", evaluator.views_loader, recipe, config.built("transforms"))
+    with job(folder, config, tracker, quiet=quiet):
+        with running_engines(config):
+            evaluator.run()
+        return write(evaluator.scores)
 
 
 def fail_if_any_refused(items: Sequence[Prepared]) -> None:

@@ -1,33 +1,19 @@
 """The first step of every config: catch what MONAI's command line lets pass, and keep errors to one line."""
 
-import logging
+import gc
 import sys
-import traceback
-import warnings
-from collections.abc import Collection, Iterable
-from difflib import get_close_matches
-from inspect import signature
 from itertools import pairwise
-from pathlib import Path
+from typing import Any
 
 import torch
 from fire.parser import DefaultParseValue
 from monai.bundle.config_parser import ConfigParser
-from monai.bundle.scripts import run
 from monai.bundle.workflows import ConfigWorkflow
 
 from adstage.errors import InputError, own_process
-from adstage.files import as_list
-from adstage.machine import keep_freed_memory
-
-NAMES = ("data", "out", "run_dir", "init_from", "atlas", "cache_dir")
-
-
-def check_options(names: Iterable[str], known: Collection[str]) -> None:
-    for name in names:
-        if (top := name.replace("#", "::").partition("::")[0]) not in known:
-            near = get_close_matches(top, known, 1)
-            raise InputError(f"There is no option --{top}." + (f" Did you mean --{near[0]}?" if near else ""))
+from adstage.machine import join_processes, keep_freed_memory
+from adstage.workflow.config import PATHS, RUN_IDS, RunningConfig
+from adstage.workflow.options import check_options
 
 
 def _check_command_line(words: list[str]) -> None:
@@ -45,48 +31,42 @@ def _check_command_line(words: list[str]) -> None:
         sys.exit(0)
     if len(loose) > 2:
         raise InputError(f"{loose[2]} belongs to no option. Give several files as one list: \"['a.json','b.json']\".")
-    stored = ConfigParser.load_config_file(options["args_file"]) if "args_file" in options else {}
-    files = DefaultParseValue(options["config_file"]) if "config_file" in options else stored["config_file"]
-    known = {*ConfigParser.load_config_files(files if isinstance(files, list) else [files]), *signature(run).parameters}
-    check_options([*options, *stored], known | {"workflow_name", "workflow_type"})
     for name, value in options.items():
         if value in ("false", "null"):
             raise InputError(f"MONAI reads --{name} {value} as text. Write False, or leave the option out.")
-        if name in NAMES and isinstance(read := DefaultParseValue(value), int | float) and str(read) != value:
+        if name in PATHS and isinstance(read := DefaultParseValue(value), int | float) and str(read) != value:
             raise InputError(f"MONAI reads --{name} {value} as the number {read}. Write ./{value}.")
 
 
-def bundle_root() -> Path:
-    """The folder of the bundle whose config is being run, which MONAI tells the config in no other way."""
-    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    return next(caller for caller in callers if isinstance(caller, ConfigWorkflow)).config_root_path.resolve().parent
+def checked(config: RunningConfig) -> RunningConfig:
+    """The config, once its options fit and all have an effect, with torch ready to run it."""
+    config.check_all_used()
+    content = config.content
+    check_options(content)
+    if isinstance(content.get("threads"), int):
+        torch.set_num_threads(content["threads"])
+    if config.name == "train":
+        join_processes()
+    return config
 
 
-def preflight(threads: int | None = None) -> None:
+def _run_by_monai(name: str, resolved: dict[str, Any]) -> RunningConfig:
+    """MONAI shows a config only the ids that it has resolved, so the parser that holds those has to be looked up."""
+    living = [found for found in gc.get_objects() if issubclass(type(found), ConfigParser | ConfigWorkflow)]
+    parsers = (found for found in living if isinstance(found, ConfigParser))
+    parser = next(found for found in parsers if found.ref_resolver.resolved_content is resolved)
+    for workflow in living:
+        if isinstance(workflow, ConfigWorkflow) and vars(workflow).get("parser") is parser:
+            run_ids = (*RUN_IDS, workflow.init_id, workflow.run_id, workflow.final_id)
+            return RunningConfig(name, parser, run_ids, workflow.config_root_path.resolve().parent)
+    return RunningConfig(name, parser)
+
+
+def preflight(name: str, resolved: dict[str, Any]) -> RunningConfig:
+    """The id ``config`` where MONAI started the job. adstage's own commands and functions pass theirs in."""
     if getattr(sys.modules["__main__"].__spec__, "name", "") == "monai.bundle.__main__":
         own_process()
+        keep_freed_memory()
         if sys.argv[1:2] == ["run"]:
             _check_command_line(sys.argv[1:])
-    logging.getLogger("ignite").setLevel(logging.CRITICAL)  # it repeats every error on its way out
-    warnings.filterwarnings("ignore", "`dataloader` is empty")
-    keep_freed_memory()
-    if threads is not None:
-        torch.set_num_threads(whole_number("threads", threads))
-
-
-def require(**options: object) -> None:
-    for name, value in options.items():
-        if not as_list(value):
-            raise InputError(f"--{name} is required.")
-
-
-def one_of(name: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"--{name} is {value!r}; choose {' or '.join(choices)}.")
-    return value
-
-
-def whole_number(name: str, value: object, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise InputError(f"--{name} is {value!r}, but must be a whole number of {least} or more.")
-    return value
+    return checked(_run_by_monai(name, resolved))

@@ -1,78 +1,115 @@
-"""A classifier as it stands before the first step of training."""
+"""A model and its classifier as they stand before the first step of training."""
 
-import json
-import warnings
-from contextlib import suppress
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
+from monai.networks.utils import eval_mode
+from torch import nn
 
-from adstage.errors import InputError
-from adstage.model.dataset import ViewDataset
+from adstage.blueprint import Blueprint
+from adstage.data.views import Views
+from adstage.errors import InputError, one_line, some
+from adstage.fitting.fusion import start_numeric_weights
+from adstage.model.recipe import Recipe
 from adstage.model.store import Model
-from adstage.networks.classifier import Classifier, Member
+from adstage.model.trust import without_downloads
+from adstage.model.weights import load_pretrained, take_from_classifier
+from adstage.networks import GSCANet, XFASNet
+from adstage.networks.classifier import Classifier
 from adstage.networks.precision import on_device
-from adstage.preprocess.cache import content_hash
-from adstage.workflow.preflight import whole_number
+from adstage.notes import Notes
+from adstage.workflow.config import RunningConfig
+from adstage.workflow.finetuning import check_inherited
+from adstage.workflow.settings import Settings
+
+UNKNOWN_PEOPLE = "The starting weights carry no list of people, so overlap with the test people was not checked."
 
 
-def seeded_network(model: Model, seed: int) -> Classifier:
-    torch.manual_seed(whole_number("seed", seed, 0))
-    return model.build()
+def _default_blueprint(settings: Settings, recipe: Recipe, options: Mapping[str, Any]) -> Blueprint:
+    if settings.parent is not None:
+        inherited = settings.parent.network
+        check_inherited({f"network_options::{k}": (value, inherited.arguments.get(k)) for k, value in options.items()})
+        return inherited
+    sizes = {"in_channels": recipe.network_channels, "num_classes": len(recipe.classes)}
+    if settings.model == "gscanet":
+        sizes["numeric_features"] = len(recipe.numeric_names)
+    network = GSCANet if settings.model == "gscanet" else XFASNet
+    return Blueprint.of(network, {**sizes, **settings.network_options, **options})
 
 
-@torch.no_grad()
-def _fit_numeric(member: Member, dataset: ViewDataset) -> None:
-    """Scale the numeric inputs on the training scans, and start their weights at a logistic regression.
+def default_network(settings: Settings, recipe: Recipe, options: Mapping[str, Any]) -> nn.Module:
+    """The paper's network that ``--model`` names, sized for the recipe; or that of the model being fine-tuned."""
+    return _default_blueprint(settings, recipe, options).build()
 
-    A few hundred steps at a rate that suits the convolutions would barely move those weights.
-    """
-    from sklearn.linear_model import LogisticRegression
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # an input that no training scan has
-        mean, spread = np.nanmean(dataset.numeric.numpy(), 0), np.nanstd(dataset.numeric.numpy(), 0)
-    member.mean.copy_(torch.from_numpy(np.nan_to_num(mean)))
-    member.scale.copy_(torch.from_numpy(np.where(spread > 0, spread, 1)))
-    inputs = member.standardise(dataset.numeric).numpy()
-    fitted = LogisticRegression(C=min(1, 4 / len(mean)), class_weight="balanced", max_iter=500).fit(
-        inputs, dataset.labels
+def _built(network: Any) -> nn.Module:
+    """A config may give the constructor with its arguments (``"_mode_": "callable"``) in place of the network."""
+    return network if isinstance(network, nn.Module) else network()
+
+
+def _misfit(model: Model, network: nn.Module) -> str:
+    """Why the network cannot classify the recipe's views; empty if it can."""
+    recipe = model.recipe
+    with eval_mode(classifier := model.build(network)):
+        device = next(network.parameters()).device
+        try:
+            logits = classifier.to(device)(torch.zeros(2, *recipe.input_shape, device=device))
+        except (RuntimeError, ValueError, TypeError, AssertionError, IndexError) as error:
+            return one_line(error)[:200]
+    return "" if logits.shape == (2, len(recipe.classes)) else f"it gives the shape {list(logits.shape[1:])}"
+
+
+def _fitted_to(model: Model, network: nn.Module, settings: Settings, notes: Notes) -> Model:
+    """The model, without the recipe's tissue channels if the declared network has no inputs for them."""
+    if not (reason := _misfit(model, network)):
+        return model
+    recipe = model.recipe
+    plain = replace(model, recipe=replace(recipe, tissue=False, linear=0.0))
+    if recipe.tissue and not {"tissue", "linear"} & set(settings.asked) and not _misfit(plain, network):
+        notes.add("The declared network has no inputs for the tissue channels, so they and the linear model are off.")
+        return plain
+    size = " x ".join(map(str, recipe.network_shape))
+    raise InputError(
+        f"{model.network.name} must turn {recipe.network_channels} channels of {size} into {len(recipe.classes)} "
+        f"logits, but cannot: {reason}. Size it from @recipe, as configs/resnet.json does; min_side pads small views."
     )
-    rows = np.c_[fitted.coef_, fitted.intercept_]
-    rows = torch.from_numpy(np.vstack([-rows, rows]) / 2 if len(rows) == 1 else rows).float()
-    head, present = member.fused.get_submodule("classifier"), torch.from_numpy(fitted.classes_)
-    head.get_parameter("weight")[present, -len(mean) :] = rows[:, :-1]
-    head.get_parameter("bias")[present] = rows[:, -1]
 
 
-def _plain_attributes(part: object) -> dict[str, str]:
-    """Those that are numbers, text, or lists and dicts of them."""
-    found = {}
-    for name, value in vars(part).items():
-        with suppress(TypeError, ValueError):
-            found[name] = json.dumps(value)
-    return found
-
-
-def fitting_parts(loss: object, optimizer: torch.optim.Optimizer, schedule: object, parent: Model | None) -> list[Any]:
-    """What shapes a training besides its data and recipe, so that a run is not resumed under others."""
-    described = [(type(part).__name__, _plain_attributes(part)) for part in (loss, optimizer, schedule)]
-    weights = content_hash([parent.folder / "models" / "model.pt"]) if parent and parent.folder else ""
-    return [described, optimizer.defaults, weights]
-
-
-def start_network(
-    network: Classifier, model: Model, dataset: ViewDataset, parent: Model | None, device: torch.device | str
-) -> Classifier:
-    """The network on its device, with a parent's weights or with its numeric inputs fitted."""
-    if not isinstance(network, Classifier):
+def describe_model(*, config: RunningConfig, network: Any, recipe: Recipe, settings: Settings, notes: Notes) -> Model:
+    """The model that a config declares, once its network is seen to fit the recipe."""
+    constructor, arguments = config.declaration(network) or (None, {})
+    if constructor is default_network:
+        model = Model(recipe, _default_blueprint(**arguments))
+    else:
+        model = Model(recipe, config.blueprint(network, "network_def"))
+        if settings.parent is None:
+            return _fitted_to(model, _built(network), settings, notes)
+    if (parent := settings.parent) is None:
+        return model
+    if without_downloads(model.network) != parent.network:
         raise InputError(
-            "To train another network, override the key network, not network_def; see configs/resnet.json."
+            f"The overlay declares another network than the {parent.name} of --init_from. Drop one of them."
         )
-    if parent is not None:
-        parent.load(network)
-    elif model.recipe.numeric_names:
-        _fit_numeric(network.each_member()[0], dataset)
-    on_device(network, device)
-    return network
+    return replace(parent, recipe=recipe, performance={}, folder=None)
+
+
+def start_classifier(
+    *, network: Any, model: Model, settings: Settings, trained: Views, device: torch.device | str, notes: Notes
+) -> Classifier:
+    """The classifier around ``network``, on its device, with any starting weights and its numeric inputs fitted."""
+    network = _built(network)
+    classifier = model.build(network)
+    if settings.parent is not None:
+        settings.parent.load(classifier)
+    else:
+        if settings.pretrained is not None:
+            notes.add(UNKNOWN_PEOPLE)
+            if fresh := load_pretrained(network, settings.pretrained):
+                notes.add(f"The starting weights have nothing that fits {some(fresh)}, which start afresh.")
+        if model.recipe.numeric_names:
+            start_numeric_weights(classifier.each_member()[0], trained)
+    network.register_load_state_dict_pre_hook(take_from_classifier)
+    on_device(classifier, device)
+    return classifier

@@ -1,3 +1,5 @@
+import json
+
 import nibabel as nib
 import numpy as np
 import pandas as pd
@@ -9,6 +11,12 @@ from adstage.study.simulate import simulated_brain
 from support import adstage, metrics, predictions, save
 
 LESION = np.array([-32, -24, 28])  # left, behind and above the centre, so that any flip would show
+MOVES = [
+    {"_target_": "SpatialCropd", "keys": "image", "roi_start": [2, 14], "roi_end": [50, 54]},
+    {"_target_": "Flipd", "keys": "image", "spatial_axis": 0},
+    {"_target_": "Rotate90d", "keys": "image"},
+    {"_target_": "Resized", "keys": "image", "spatial_size": [56, 56]},
+]
 
 
 @pytest.mark.parametrize(
@@ -16,6 +24,10 @@ LESION = np.array([-32, -24, 28])  # left, behind and above the centre, so that 
     [
         ["--model", "xfasnet", "--layout", '{"spacing": 3, "slice_range": [-32, -16]}', "--network_options::stride", 2],
         ["--model", "gscanet", "--layout::spacing", 6, "--inputs", "t1", "--network_options::strides", "[1,1,1,1]"],
+        [
+            *("--layout", '{"spacing": 3, "slice_range": [-32, -16]}', "--network_options::stride", 2),
+            *("--train::deterministic_transforms", json.dumps(MOVES)),
+        ],
     ],
 )
 def test_a_planted_lesion_lights_up_on_the_scans_own_grid(tmp_path, options):

@@ -1,14 +1,12 @@
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
 from scipy.stats import norm
 from sklearn import metrics
 
-from adstage.handlers.statistics import Scored
-from adstage.study.calibration import fit_temperature
+from adstage.stats.figures import Scored
 
 
 def scored(labels, scores, subjects=None):
@@ -70,14 +68,3 @@ def test_copies_of_repeats_or_scans_do_not_narrow_an_interval():
     for other in (repeated, rescanned):
         assert other.intervals()["auc"]["ci"] == pytest.approx(one.intervals()["auc"]["ci"])
     assert one.lead_over(repeated)["auc"]["ci"] == pytest.approx([0, 0])
-
-
-def test_temperature_finds_the_truth_and_is_stable_on_twenty_people():
-    torch.manual_seed(0)
-    logits = 2 * torch.randn(4000, 2)
-    labels = torch.distributions.Categorical(logits=logits).sample()
-    assert fit_temperature(3 * logits, labels, 4000) == pytest.approx(3, rel=0.1)
-    few = [fit_temperature(a, b, 20) for a, b in zip(logits[:400].split(20), labels[:400].split(20), strict=True)]
-    all_right = fit_temperature(logits[:20], logits[:20].argmax(1), 20)
-    assert min(*few, all_right) > 0.3
-    assert max(few) < 2.5

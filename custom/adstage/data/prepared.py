@@ -1,5 +1,6 @@
 """A scan as a recipe has prepared it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,3 +38,7 @@ class Prepared:
         """A hash that is equal for copies of one scan."""
         source = self.image or self.functional
         return source.facts["content"] if source else self.scan.name
+
+
+def usable(items: Sequence[Prepared]) -> list[Prepared]:
+    return [item for item in items if item.status == "ok"]

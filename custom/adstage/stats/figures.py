@@ -119,3 +119,13 @@ class Scored:
                 for k, name in enumerate(classes)
             },
         }
+
+
+def reliability(scored: Scored) -> dict[str, Any]:
+    """The Brier score, and bins of the positive class's probability (with more classes, the chosen one's)."""
+    binary = scored.scores.shape[2] == 2
+    stated = (scored.scores[..., 1] if binary else scored.scores.max(2)).ravel()
+    happened = np.broadcast_to(scored.labels == (1 if binary else scored.predicted), scored.predicted.shape).ravel()
+    parts = np.array_split(np.argsort(stated), min(max(len(scored.labels) // 15, 2), 10, len(stated)))
+    bins = [{"probability": stated[p].mean(), "observed": happened[p].mean(), "n": len(p)} for p in parts]
+    return {"brier": float(((stated - happened) ** 2).mean()), "bins": bins}

@@ -1,23 +1,24 @@
 """metrics.json and the report, for a training, an evaluation or a cross-validation."""
 
 import base64
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from adstage.cohort.cohort import SEXES, Cohort
 from adstage.cohort.scans import Scan
+from adstage.data.prepared import Prepared
 from adstage.files import write_csv, write_json
-from adstage.handlers.metrics import ScanScores
-from adstage.handlers.statistics import FIGURES, Scored
+from adstage.handlers.checkpoints import Checkpoints
+from adstage.handlers.evaluator import ScanEvaluator
 from adstage.handlers.tracking import Tracker
-from adstage.handlers.training import Checkpoints
 from adstage.ledger import Ledger
 from adstage.model.people import People
-from adstage.model.prepared import Prepared
 from adstage.model.store import Model
 from adstage.networks.classifier import Classifier
 from adstage.notes import Notes, say
@@ -26,11 +27,19 @@ from adstage.report.page import Section, write_for_paper, write_page
 from adstage.report.predictions import prediction_table
 from adstage.report.results import cohort_section, headline, result_sections
 from adstage.report.scan import ScanReports
-from adstage.study.baselines import baseline_scores
-from adstage.study.calibration import reliability
+from adstage.stats.baselines import baseline_scores
+from adstage.stats.figures import FIGURES, Scored, reliability
+from adstage.stats.scores import ScanScores
 from adstage.workflow.enrolment import SHARED, Enrolment, write_split
 
 MAX_SITES = 80
+
+
+class Result(NamedTuple):
+    """A finished job: the content of its metrics.json, in which a figure is ``{"value", "ci"}``, and its folder."""
+
+    metrics: dict[str, Any]
+    folder: Path
 
 
 def _subgroups(scans: Sequence[Scan]) -> dict[str, np.ndarray]:
@@ -92,7 +101,7 @@ def write_study(
 def _held_out(
     model: Model, scores: ScanScores, trained: People | None, columns: list[str], notes: Notes
 ) -> tuple[dict[str, Any], list[Section]]:
-    items, scored = scores.dataset.items, scores.scored()
+    items, scored = scores.views.items, scores.scored()
     found = baseline_scores(trained, People.of(items, columns), model.recipe.classes)
     baselines = {name: replace(scored, scores=s[None], predicted=p[None]) for name, (s, p) in found.items()}
     metrics = compile_metrics(model, [item.scan for item in items], scored, baselines, notes)
@@ -100,28 +109,27 @@ def _held_out(
 
 
 def finish_training(
+    network: Classifier,
+    scores: ScanScores,
+    *,
     folder: Ledger,
     model: Model,
-    network: Classifier,
     parent: Model | None,
     cohort: Cohort,
     enrolled: Enrolment,
-    scores: ScanScores,
     checkpoints: Checkpoints,
     reports: ScanReports,
     notes: Notes,
     tracker: Tracker,
     report: bool,
-) -> None:
+) -> Result:
     """Write a run folder. Without ``report``, as for a fold, the figures are left to whoever pools the predictions."""
     history, trained = checkpoints.progress.history, enrolled.people("train", "val")
     model = model.knowing(enrolled.known)
     write_split(folder, cohort, enrolled)
     enrolled.write_exclusions(folder)
     write_csv(folder.file("history.csv"), pd.DataFrame(history))
-    write_csv(
-        folder.file("predictions.csv"), prediction_table(scores.dataset.items, scores.probabilities, model.recipe)
-    )
+    write_csv(folder.file("predictions.csv"), prediction_table(scores.views.items, scores.probabilities, model.recipe))
     earlier = People.load(parent.folder) if parent else None
     (trained if earlier is None else trained + earlier).save(folder)
     if not report:
@@ -129,7 +137,7 @@ def finish_training(
         examples = {picture.caption: base64.b64encode(picture.content).decode() for picture in reports.gallery}
         write_json(folder.file("gradcam/examples.json"), examples)
         model.save(folder, network)
-        return
+        return Result({}, folder.path)
     metrics, results = _held_out(model, scores, trained, enrolled.columns, notes)
     tested = "slices of people whom it had seen in training" if model.recipe.split == "slice" else "held-out people"
     with_performance(model, metrics, f"on {metrics['n']} {tested}").save(folder, network)
@@ -142,23 +150,30 @@ def finish_training(
         Section("Training", "", {"": settings}, [charts.learning_curves([history], checkpoints.best["epoch"])]),
     ]
     write_study(folder, f"{model.name}: training run", metrics, sections, notes, tracker)
+    return Result(metrics, folder.path)
 
 
 def finish_evaluation(
+    scores: ScanScores,
+    *,
+    evaluator: ScanEvaluator,
     folder: Ledger,
     model: Model,
     prepared: Sequence[Prepared],
     enrolled: Enrolment,
-    scores: ScanScores,
     reports: ScanReports,
     notes: Notes,
     tracker: Tracker,
-) -> None:
+) -> Result:
     refused = [item for item in prepared if item.status != "ok"]
     write_csv(
         folder.file("predictions.csv"), prediction_table(enrolled.items + refused, scores.probabilities, model.recipe)
     )
     enrolled.write_exclusions(folder)
     metrics, results = _held_out(model, scores, People.load(model.folder), enrolled.columns, notes)
+    metrics["evaluator"] = json.loads(
+        json.dumps(evaluator.state.metrics, default=lambda values: values.tolist()), parse_constant=lambda _: None
+    )
     cohort = cohort_section(enrolled.scans, enrolled.excluded, {"scored": enrolled.scans}, model.recipe.classes)
     write_study(folder, f"{model.name}: evaluation", metrics, [*results, reports.summary(), cohort], notes, tracker)
+    return Result(metrics, folder.path)

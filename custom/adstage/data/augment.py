@@ -1,9 +1,12 @@
 """Random changes to a training batch, all at once and on its device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from monai.transforms.regularization.array import MixUp
 from torch import Tensor
 
 THIN = 16  # an axis shorter than this is neither moved nor turned
@@ -44,18 +47,24 @@ class Augment:
         where = F.affine_grid(theta, list(image.shape), align_corners=False)
         return F.grid_sample(image.float(), where, padding_mode="border", align_corners=False)
 
-    def __call__(self, image: Tensor, numeric: Tensor, target: Tensor, *, t1: bool) -> tuple[Tensor, Tensor, Tensor]:
-        each = (len(image),) + (1,) * (image.dim() - 1)
+    def __call__(self, image: Tensor, *, t1: bool) -> Tensor:
+        """A batch of views, moved, flipped and given another contrast. ``t1`` says if the first channel is a T1w."""
         if image.shape[1]:
             image = self._moved(image)
             if self.flip and torch.rand(()) < 0.5:
                 image = image.flip(2)
         image = image.float()
         if self.gamma and t1:
+            each = (len(image),) + (1,) * (image.dim() - 1)
             exponent = torch.empty(each).uniform_(-self.gamma, self.gamma).exp().to(image.device)
             image[:, :1] = (image[:, :1].abs().clamp(min=1e-6).log() * exponent).exp() * image[:, :1].sign()
-        if self.mixup:
-            share = torch.distributions.Beta(self.mixup, self.mixup).sample((len(image), 1)).to(image.device)
-            image = image.lerp(image.roll(1, 0), share.view(each))
-            numeric, target = numeric.lerp(numeric.roll(1, 0), share), target.lerp(target.roll(1, 0), share)
-        return image, numeric, target
+        return image
+
+    def mixed(self, batches: Sequence[Tensor], random_state: np.random.RandomState) -> list[Tensor]:
+        """Each of these with the same pairs of samples blended in the same shares."""
+        if not self.mixup:
+            return list(batches)
+        mixer = MixUp(len(batches[0]), self.mixup)
+        mixer.set_random_state(state=random_state).randomize(None)
+        as_pictures = [batch.cpu().flatten(1)[..., None, None] for batch in batches]  # all that MixUp takes
+        return [mixer.apply(flat).view(batch.shape).to(batch) for flat, batch in zip(as_pictures, batches, strict=True)]

@@ -1,0 +1,1 @@
+"""Prepared scans as MONAI samples: views, targets and augmentation."""

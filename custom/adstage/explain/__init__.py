@@ -1,0 +1,1 @@
+"""Maps and shares of what carries a result."""

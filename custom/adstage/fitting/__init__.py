@@ -1,0 +1,1 @@
+"""What is fitted around a network: numeric weights, the linear model, fusion and calibration."""

@@ -1,0 +1,1 @@
+"""Scores by scan, figures with intervals, and baselines."""
