@@ -13,6 +13,9 @@ from pydicom.dataset import FileDataset, FileMetaDataset
 from pydicom.uid import ExplicitVRLittleEndian, MRImageStorage, generate_uid
 
 from adstage.cli import main
+from adstage.cohort.scans import Scan
+from adstage.data.prepared import Prepared
+from adstage.data.views import Views
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -51,6 +54,26 @@ def probabilities(folder):
 def same_weights(first, second):
     a, b = (torch.load(run / "models" / "model.pt", weights_only=True) for run in (first, second))
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+class CachedViews(dict):
+    @property
+    def facts(self):
+        return {"views": len(self["views"])}
+
+
+def views_of(images, numeric=None, splits=None):
+    """Scans of the classes a and b in turn, from an array of views for each."""
+    numeric = np.zeros((len(images), 0)) if numeric is None else numeric
+    items = [
+        Prepared(
+            Scan(str(n), str(n), label="ab"[n % 2], split=splits[n] if splits else ""),
+            image=CachedViews(views=views.astype(np.float16)),
+            numeric=numeric[n].tolist(),
+        )
+        for n, views in enumerate(images)
+    ]
+    return Views(items, classes="ab", shape=images[0].shape[1:], numeric_features=numeric.shape[1])
 
 
 def edited(cohort, folder, change=lambda table: table):

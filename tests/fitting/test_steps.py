@@ -6,9 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from adstage.cohort.scans import Scan
-from adstage.data.prepared import Prepared
-from adstage.data.views import Views
 from adstage.explain.gradcam import fit_reference_activation
 from adstage.fitting.calibration import calibrate, fit_temperature
 from adstage.fitting.fusion import start_numeric_weights, weigh_image
@@ -16,19 +13,15 @@ from adstage.fitting.linear import blend_linear
 from adstage.networks import VGG, GSCANet
 from adstage.networks.classifier import Classifier
 from adstage.stats.scores import ScanScores, score
+from support import views_of
 
 LABELS, VALIDATED, SHAPE = torch.arange(80) % 2, 20, (1, 8, 8, 8)
 
 
-class Entry(dict):
-    facts = {"views": 1}  # noqa: RUF012
-
-
-def views_of(numeric, first=0):
-    images = np.random.default_rng(0).random((80, 1, *SHAPE)).astype(np.float16)
-    scans = [Scan(str(n), str(n), label="ab"[n % 2], split="val" if n < VALIDATED else "train") for n in range(80)]
-    items = [Prepared(scan, image=Entry(views=images[n]), numeric=numeric[n].tolist()) for n, scan in enumerate(scans)]
-    return Views(items[first:], classes="ab", shape=SHAPE, numeric_features=1)
+def scans_with(numeric, first=0):
+    images = np.random.default_rng(0).random((80, 1, *SHAPE))
+    splits = ["val"] * VALIDATED + ["train"] * (80 - VALIDATED)
+    return views_of(images[first:], numeric[first:], splits[first:])
 
 
 @pytest.mark.parametrize(("image_signal", "score_signal", "low", "high"), [(0, 2, 0, 0.25), (2, 0, 0.8, 1)])
@@ -40,7 +33,7 @@ def test_the_image_keeps_the_part_that_it_earns(image_signal, score_signal, low,
     network.members[0].fused.classifier.weight[:, -1] = torch.tensor([-0.5, 0.5]) * score_signal
     numeric = (score_signal * (LABELS - 0.5) + torch.randn(80))[:, None]
     image = (image_signal * (LABELS - 0.5) + torch.randn(80))[:, None] * torch.tensor([-1, 1])
-    weighed, _ = weigh_image(network, ScanScores(views_of(numeric), (network(images, numeric) + image).double()))
+    weighed, _ = weigh_image(network, ScanScores(scans_with(numeric), (network(images, numeric) + image).double()))
     assert low <= 1 / weighed.members[0].temperature <= high
     before, after = (own(images, numeric) - own(images, 0 * numeric) for own in (network, weighed))
     torch.testing.assert_close(after, before, atol=1e-4, rtol=0)
@@ -52,9 +45,9 @@ def test_in_any_order_a_step_changes_nothing_it_is_given_and_returns_its_classif
     numeric = (2 * LABELS + torch.randn(80))[:, None]
     network = partial(VGG, spatial_dims=3, in_channels=3, num_classes=2, widths=[4])
     classifier = Classifier(network, num_classes=2, numeric_features=1, tissue=True, linear=SHAPE[1:]).eval()
-    steps = [partial(blend_linear, trained=views_of(numeric, VALIDATED), share=0.5), weigh_image, calibrate]
-    start_numeric_weights(classifier.members[0], views_of(numeric, VALIDATED))
-    scores = score(classifier, views_of(numeric))
+    steps = [partial(blend_linear, trained=scans_with(numeric, VALIDATED), share=0.5), weigh_image, calibrate]
+    start_numeric_weights(classifier.members[0], scans_with(numeric, VALIDATED))
+    scores = score(classifier, scans_with(numeric))
     for step in (*(steps[number] for number in order), fit_reference_activation):
         weights, logits = copy.deepcopy(classifier.state_dict()), scores.logits
         fitted, new_scores = step(classifier, scores)

@@ -83,12 +83,13 @@ def test_either_network_fits_its_metadata(cohort, tmp_path, request, model):
     trained = open_model(request.getfixturevalue(f"{model}_run"))
     (tmp_path / "metadata.json").write_text(json.dumps(metadata_of(trained)))
     options = {"data": cohort, "model": model, "inputs": ",".join(trained.recipe.inputs)}
-    verify_net_in_out("network_def", str(tmp_path / "metadata.json"), str(CONFIGS / "train.json"), **options)
+    options["layout"] = {"spacing": 4, "slice_range": [-32, 0]} if model == "xfasnet" else {"spacing": 8}
+    verify_net_in_out("classifier", str(tmp_path / "metadata.json"), str(CONFIGS / "train.json"), **options)
     (tmp_path / "metadata.json").write_text(
         json.dumps(metadata_of(trained)).replace('"num_channels": 3', '"num_channels": 5')
     )
     with pytest.raises(ValueError, match="output channel"):
-        verify_net_in_out("network_def", str(tmp_path / "metadata.json"), str(CONFIGS / "train.json"), **options)
+        verify_net_in_out("classifier", str(tmp_path / "metadata.json"), str(CONFIGS / "train.json"), **options)
 
 
 def test_help_does_not_import_torch():

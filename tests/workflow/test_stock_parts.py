@@ -290,6 +290,17 @@ def the_optimisers_own_rate(lab):
         assert (history(lab.train(constant, "--learning_rate", 0.003))["learning_rate"] == 0.003).all()
 
 
+def schedule_on_a_plateau(lab):
+    plateau = {"_target_": "torch.optim.lr_scheduler.ReduceLROnPlateau", "optimizer": "@optimizer"}
+    rows = history(lab.train({"lr_scheduler": plateau | {"patience": 0, "threshold": 0.9, "factor": 0.5}}))
+    assert rows["learning_rate"].tolist() == [0.001, 0.0005, 0.00025]
+
+
+def random_crops_beside_the_linear_model(lab):
+    crops = {"_target_": "RandSpatialCropSamplesd", "keys": "image", "roi_size": 32, "num_samples": 2}
+    assert lab.predicts_as_tested(lab.train({"+train::random_transforms": [crops]}, "--linear", 0.5))
+
+
 def early_stopping(lab):
     trained = lab.train(documented("Early stopping and another key metric"), "--epochs", 30)
     accuracy = history(trained)["val_accuracy"]
@@ -336,6 +347,7 @@ def mlflow_under_predict(lab):
 
 
 CASES = [
+    *(schedule_on_a_plateau, random_crops_beside_the_linear_model),
     *(random_transforms, whole_preprocessing, softmax_postprocessing, deterministic_transforms, stock_t1_steps),
     *(transform_of_the_dataset, cache_dataset, data_loaders, decollate_or_not, monais_tracking, statistics_handlers),
     *(metrics_by_scan, key_metric_chooses_the_weights, zoo_network, pretrained_weights, loss_and_optimiser),

@@ -33,6 +33,8 @@ class TissueModel(nn.Module):
         self.register_buffer("share", torch.zeros(()))
 
     def forward(self, channels: Tensor, logits: Tensor) -> Tensor:
+        if self.training and not self.share:  # and until then, training may crop its views
+            return logits
         own = (tissue_of(channels) - self.centre).flatten(1) @ self.weight.flatten(1).T
         return logits + self.share * (own - logits)
 
