@@ -95,6 +95,7 @@ COMMANDS = {  # the config or function that does the work, the options, and what
     "label": ("label.server:serve", "--studies --run --port --space --trust", "serve a model to MONAI Label clients"),
 }
 TAKE_CONFIG_KEYS = ("preprocess", "train", "evaluate", "cv", "ablate", "predict")
+ANY_KEY = "Any key of the config can be set too, as --key value or --key::inner value."
 TEXT_KEYS = ("init_from", "cache_dir")
 SLOW_TO_IMPORT = ("mlflow", "sklearn", "matplotlib.pyplot")
 
@@ -110,9 +111,7 @@ def _parser() -> Parser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, flags, purpose) in COMMANDS.items():
-        epilog = "Any key of the config can be set too, as --key value or --key::inner value." * (
-            name in TAKE_CONFIG_KEYS
-        )
+        epilog = ANY_KEY if name in TAKE_CONFIG_KEYS else None
         command = commands.add_parser(
             name,
             help=purpose,

@@ -14,6 +14,7 @@ from types import TracebackType
 CONFIG_FAULT = re.compile(
     r"Failed to instantiate component '(?!adstage\.)(?P<part>[^']*)'|Cannot locate class|detected circular references"
 )
+MISTYPED = (NameError, AttributeError, SyntaxError)
 
 
 class InputError(ValueError):
@@ -32,6 +33,8 @@ def user_error(error: BaseException | None) -> InputError | OSError | None:
             return error
         if fault := CONFIG_FAULT.match(str(error)):
             stock_part = InputError(f"{fault['part'] or 'The config'} cannot be built: {one_line(root_cause(error))}")
+        elif str(error).startswith("Failed to evaluate") and isinstance(error.__cause__, MISTYPED):
+            stock_part = InputError(f"An expression in the config is wrong: {one_line(error.__cause__)}.")
         error = error.__cause__
     return stock_part
 

@@ -51,6 +51,11 @@ def written(folder, overlay):
         ({"network_def": VGG | {"num_classes": 1000}}, "into 3 logits"),
         ({"network_def": VGG | {"in_channels": 5}}, "must turn 3 channels"),
         ({"network_def": "$torch.nn.Flatten()"}, "Declare it with _target_"),
+        (
+            {"network_def": VGG, "network": "$@network_def.append(torch.nn.Linear(3, 3))"},
+            "changed after network_def built it",
+        ),
+        ({"network_def": VGG | {"num_classes": "$len(@recipe.clases)"}}, "expression in the config is wrong"),
         ({"loss": {"_target_": "torch.nn.NLLLoss"}}, "Check the changes to loss"),
         ({"validate::dataloader::batch_size": 4, "validate::dataloader::drop_last": True}, "left out some views"),
         (

@@ -254,6 +254,8 @@ def zoo_network(lab):
             "out_channels": 3,
             "block_config": [2, 2],
         },
+        "imports": ["$import glob"],
+        "initialize": ["$monai.utils.set_determinism(seed=None)"],
         "network": "$@network_def.to(@device)",
         "optimizer": {"_target_": "torch.optim.Adam", "params": "$@network.parameters()", "lr": "@learning_rate"},
     }

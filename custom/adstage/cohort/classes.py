@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from adstage.errors import InputError, some
-from adstage.files import as_list
+from adstage.files import Names, as_list
 
 STAGES = (
     "cn nc nl hc control controls healthy normal nondemented notdemented nodementia noimpairment unimpaired "
@@ -31,7 +31,7 @@ def is_stage(name: str) -> bool:
     return _rank(name) is not None and not name[0].isdigit()
 
 
-def order_classes(labels: Iterable[str], given: object = None) -> list[str]:
+def order_classes(labels: Iterable[str], given: Names = None) -> list[str]:
     """The order that ``--classes`` gives, or else that of the usual names, with other names after them."""
     present = sorted(set(labels) - {""})
     if len(present) < 2:

@@ -11,12 +11,12 @@ from adstage.cohort.scans import Scan
 from adstage.errors import InputError, some
 
 
-def _shuffled_by_class(scans: Sequence[Scan], units: Sequence[str], seed: object) -> list[list[str]]:
+def _shuffled_by_class(scans: Sequence[Scan], units: Sequence[str], seed: int) -> list[list[str]]:
     """Each class's people in a seeded order that does not depend on the table's. A person's class is their first."""
     first: dict[str, str] = {}
     for unit, scan in zip(units, scans, strict=True):
         first.setdefault(unit, scan.label)
-    rng = np.random.default_rng(np.ravel(np.array(seed)))
+    rng = np.random.default_rng(seed)
     by_class = [sorted(unit for unit in first if first[unit] == label) for label in sorted(set(first.values()))]
     return [[people[index] for index in rng.permutation(len(people))] for people in by_class]
 

@@ -6,7 +6,7 @@ from adstage.cohort.cohort import Cohort
 from adstage.cohort.scans import Scan
 from adstage.cohort.tables import key
 from adstage.errors import InputError
-from adstage.files import as_list
+from adstage.files import Names, as_list
 
 USUAL_SCORES = ("mmse", "cdr_sb")
 DIAGNOSES = ("label", "cdr", "cdr_global", "global_cdr", "cdglobal", "cdrtot", "dx", "dx_bl", "diagnosis")
@@ -29,7 +29,7 @@ def _encodes_label(name: str, scans: Sequence[Scan]) -> bool:
     return 1 < len(codes) <= 5 and len(pairs) >= 20 and len(set(pairs)) == len(codes) and name != "sex"
 
 
-def choose_scores(cohort: Cohort, named: object) -> list[str]:
+def choose_scores(cohort: Cohort, named: Names) -> list[str]:
     """The columns that ``--scores`` names, or else MMSE and CDR sum of boxes where the cohort has them."""
     names = [key(name) for name in as_list(named)] or usual_scores(cohort.scans)
     if not names:

@@ -44,7 +44,8 @@ class Recipe:
 
     @property
     def channel_names(self) -> list[str]:
-        return ["T1w"] * ("t1" in self.inputs) + list(TEXTURES) * ("texture" in self.inputs)
+        channels = {"t1": ["T1w"], "texture": TEXTURES}
+        return [name for kind, names in channels.items() if kind in self.inputs for name in names]
 
     @property
     def view_shape(self) -> tuple[int, ...]:
@@ -96,7 +97,9 @@ class Recipe:
 
     @property
     def graph_names(self) -> list[str]:
-        return [*GLOBAL_MEASURES, *NODAL_MEASURES * self.nodal] if "fc" in self.inputs else []
+        if "fc" not in self.inputs:
+            return []
+        return [*GLOBAL_MEASURES, *NODAL_MEASURES] if self.nodal else list(GLOBAL_MEASURES)
 
     @property
     def numeric_names(self) -> list[str]:

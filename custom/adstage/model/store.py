@@ -56,9 +56,14 @@ class Model:
     @property
     def classifier_arguments(self) -> dict[str, Any]:
         recipe = self.recipe
-        sizes: dict[str, Any] = {"num_classes": len(recipe.classes), "numeric_features": len(recipe.numeric_names)}
-        sizes |= {"linear": recipe.network_shape} if recipe.linear else {}
-        return sizes | {"members": self.members, "tissue": recipe.tissue, "min_side": recipe.min_side}
+        return {
+            "num_classes": len(recipe.classes),
+            "numeric_features": len(recipe.numeric_names),
+            "members": self.members,
+            "tissue": recipe.tissue,
+            "min_side": recipe.min_side,
+            "linear": recipe.network_shape if recipe.linear else [],
+        }
 
     def build(self, first: torch.nn.Module | None = None) -> Classifier:
         """The classifier, untrained. ``first`` is its first member's network, if that is already built."""

@@ -3,6 +3,7 @@
 import pickle
 import re
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ IN_CLASSIFIER = re.compile(r"members\.0\.fused\.(network\.)?")
 
 def read_weights(path: Path) -> Any:
     """Only tensors and plain values are read, so the file runs no code."""
+    if path.suffix == ".safetensors" and find_spec("safetensors") is None:
+        raise InputError(f"{path.name} can be read only after pip install safetensors.")
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from adstage.errors import InputError, ScanError, one_line
-from adstage.files import as_path
+from adstage.files import PathLike, as_path
 from adstage.preprocess.geometry import Volume
 from adstage.preprocess.reading import read_volume
 
@@ -24,7 +24,7 @@ REGIONS = tuple(f"{pair}_{side}" for pair in _PAIRS.split() for side in "LR")
 HOW_TO_GET = "give its image with --atlas or ADSTAGE_ATLAS, or fetch it with --atlas download"
 
 
-def find_atlas(given: object = None) -> Path | None:
+def find_atlas(given: PathLike | None = None) -> Path | None:
     """The atlas that an option or ``ADSTAGE_ATLAS`` names, checked; None if neither does."""
     given = given or os.environ.get("ADSTAGE_ATLAS")
     if given == "download":

@@ -19,7 +19,7 @@ import numpy as np
 from adstage.cohort import dicoms
 from adstage.cohort.scans import PICTURES, VOLUMES
 from adstage.errors import InputError, one_line
-from adstage.files import as_path, digest, home, read_json
+from adstage.files import PathLike, as_path, digest, home, read_json
 
 COMPUTING_CODE = ("preprocess/*.py", "features/*.py", "model/inputs.py", "cohort/*.py")
 Computed = tuple[dict[str, np.ndarray], dict[str, Any]]
@@ -91,7 +91,7 @@ def _whole_entry(folder: Path) -> Entry | None:
 class Cache:
     """Entries are folders that appear by one rename. One that is not whole when it is read is computed again."""
 
-    def __init__(self, folder: object = None) -> None:
+    def __init__(self, folder: PathLike | None = None) -> None:
         self.folder = as_path(folder) if folder else home() / "cache"
 
     def get(self, key: Any, compute: Callable[[], Computed]) -> Entry:

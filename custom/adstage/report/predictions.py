@@ -26,7 +26,7 @@ def prediction_table(items: Sequence[Prepared], probabilities: np.ndarray, recip
         row = {"scan": scan.name, "subject": scan.subject, "image": str(source), "status": item.status}
         row["prediction"] = recipe.classes[int(values.argmax())] if item.status == "ok" else ""
         row |= {f"p_{name}": value for name, value in zip(recipe.classes, values, strict=True)}
-        warnings = item.warnings + ["the model was trained on simulated data"] * recipe.simulated
+        warnings = [*item.warnings, "the model was trained on simulated data"] if recipe.simulated else item.warnings
         rows.append(row | {"label": scan.label, "warnings": "; ".join(warnings)})
     table = pd.DataFrame(rows)
     return table if table["label"].any() else table.drop(columns="label")

@@ -159,7 +159,7 @@ class ScanReports:
         if not self.pages:
             return
         rows = [{"Class": c, "Probability": f"{p:.3f}"} for c, p in zip(recipe.classes, probabilities, strict=True)]
-        scores = [{name: scan.cells.get(name) or "missing" for name in recipe.scores}] * bool(recipe.scores)
+        scores = [{name: scan.cells.get(name) or "missing" for name in recipe.scores}] if recipe.scores else []
         text = f"{accuracy_sentence(self.model)} Probabilities take the classes to be equally common beforehand."
         sections.insert(0, Section("Result", text, {"": rows, "Scores given": scores}))
         tables = self._share_tables({kind: {"Share": values} for kind, values in reversed(shares.items())})

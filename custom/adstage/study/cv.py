@@ -192,7 +192,7 @@ def cross_validate(
             "shuffled_labels": shuffle_labels,
         }
         tracker = Tracker(f"cv {plan.model.name}", plan.parameters | design)
-        with job(folder, plan.config, tracker, identity=plan.identity(design, names.tolist())):
+        with job(folder, plan.config, tracker, quiet=plan.notes.quiet, identity=plan.identity(design, names.tolist())):
             parts = _fold_parts(plan, scans, names, folder.path, tracker.run_id)
             train_all([part for own in parts for part in own], options.get("scheduler"), "Folds")
             metrics = _write_results(

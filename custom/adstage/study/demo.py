@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from adstage.errors import InputError
-from adstage.files import read_json
+from adstage.files import PathLike, read_json
 from adstage.notes import say
 from adstage.report.page import Link, Section, write_page
 from adstage.report.results import figure_cells
@@ -35,7 +35,7 @@ def _filling(folder: OutputFolder, name: str) -> Iterator[Path]:
             folder.record(file.relative_to(folder.path).as_posix())
 
 
-def demo(*, out: object = "adstage_demo", people: int = 72, epochs: int = 10) -> None:
+def demo(*, out: PathLike = "adstage_demo", people: int = 72, epochs: int = 10) -> None:
     folder = OutputFolder(out, "demo")
     with folder.claimed(), _filling(folder, "demo_cohort") as scans, _filling(folder, "demo_runs") as runs:
         say(f"Simulating {people} people from the MNI template.")

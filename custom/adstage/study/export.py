@@ -96,7 +96,7 @@ def _model_card(model: Model, name: str, rows: list[dict[str, str]]) -> str:
     lines = [
         f"# {name}",
         f"{model.name}, made with adstage {adstage.__version__}. For research only; not a diagnosis.",
-        *["**Trained on simulated data.** It says nothing about people."] * model.recipe.simulated,
+        "**Trained on simulated data.** It says nothing about people." if model.recipe.simulated else "",
         f"Recipe: {_markdown(model.recipe)}.",
         _markdown(_ranges_sentence(model)),
         "## Figures",

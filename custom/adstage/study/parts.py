@@ -52,7 +52,8 @@ class Plan:
             plan = cls(dict(options), overlay_paths(overlays), *map(workflow.parser.get_parsed_content, ids))
         if plan.settings.pretrained is not None:
             plan.notes.add(UNKNOWN_PEOPLE)
-        say(f"Recipe: {plan.model.recipe}.")
+        if not plan.notes.quiet:
+            say(f"Recipe: {plan.model.recipe}.")
         return plan
 
     @property

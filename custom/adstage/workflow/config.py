@@ -1,6 +1,5 @@
 """The config that is being run: what its overlays changed, what it declares, and its record."""
 
-import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, is_dataclass, replace
 from difflib import get_close_matches
@@ -9,7 +8,6 @@ from pathlib import Path
 from pydoc import locate
 from typing import Any
 
-import numpy as np
 from monai.bundle.config_item import ConfigComponent, ConfigExpression
 from monai.bundle.config_parser import ConfigParser
 from monai.bundle.reference_resolver import ReferenceResolver
@@ -19,34 +17,13 @@ from adstage.blueprint import Blueprint
 from adstage.errors import InputError
 from adstage.files import read_json, resource
 from adstage.preprocess.transforms import STEPS
+from adstage.workflow.config_text import FROM_PYTHON, PATHS, as_json, without_paths
 from adstage.workflow.options import Options
 
 RUN_IDS = ("initialize", "run", "finalize")
-PATHS = ("data", "out", "run_dir", "init_from", "atlas", "cache_dir")
 NAMES = ("classes", "scores", "inputs", "trust")
 HANDED_OVER = ("config", "cohort", "recipe")  # ids whose finished objects adstage's own front ends pass in
 TUNABLES = ("epochs", "batch_size", "learning_rate", "weight_decay")
-
-
-def _literal(text: str) -> str:
-    """Text in a form that a config reads as that text, whatever $, @, % or # it holds."""
-    if not text.startswith(("$", "@", "%")) and "#" not in text:
-        return text
-    return "$" + re.sub("[@%#]", lambda mark: f"\\x{ord(mark[0]):x}", ascii(text))
-
-
-def _as_json(value: Any) -> Any:
-    """A config's content. The parser does not look into tuples or paths, so what they hold is text."""
-    if isinstance(value, dict):
-        return {name: _as_json(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        is_text = isinstance(value, tuple)
-        return [_literal(item) if is_text and isinstance(item, str) else _as_json(item) for item in value]
-    if isinstance(value, Path):
-        return _literal(str(value))
-    if isinstance(value, np.generic):
-        return value.item()
-    return value if isinstance(value, str | int | float | None) else f"<{type(value).__name__} given from Python>"
 
 
 def _is_section(value: object) -> bool:
@@ -71,19 +48,6 @@ def _is_import(value: Any) -> bool:
     return bool(statements) and all(map(ConfigExpression.is_import_statement, statements))
 
 
-def _without_paths(value: Any, base: Any, name: str = "") -> Any:
-    if value == base:
-        return value
-    if name in (*PATHS, "dataset_dir") or (isinstance(value, str) and re.search(r"[/\\]", value)):
-        return "<left out>"
-    if isinstance(value, dict):
-        inner = base if isinstance(base, dict) else {}
-        return {key: _without_paths(item, inner.get(key), key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [item if isinstance(base, list) and item in base else _without_paths(item, None) for item in value]
-    return value
-
-
 class RunningConfig:
     """One of the bundle's configs, with its overlays and options, in the parser that runs it.
 
@@ -104,7 +68,7 @@ class RunningConfig:
         """The merged config as JSON, without the bundle's metadata."""
         given = {name: value for name, value in self.parser.config.items() if name != "_meta_"}  # type: ignore[union-attr]
         handed = [name for name in HANDED_OVER if not isinstance(given.get(name), dict | str)]
-        return _as_json(given | {name: self.base[name] for name in handed if name in self.base})
+        return as_json(given | {name: self.base[name] for name in handed if name in self.base})
 
     @property
     def changes(self) -> dict[str, Any]:
@@ -180,16 +144,15 @@ class RunningConfig:
     def describe(self, part: Any) -> str:
         """A part's name, with those of its arguments that are plain and no paths."""
         if isinstance(part, Blueprint):
-            return str(replace(part, arguments=_without_paths(part.arguments, None)))
+            return str(replace(part, arguments=without_paths(part.arguments, None)))
         _, arguments = self.declaration(part) or (None, {})
-        plain = {name: value for name, value in _as_json(arguments).items() if "from Python>" not in str(value)}
+        plain = {name: value for name, value in as_json(arguments).items() if FROM_PYTHON not in str(value)}
         return self.describe(Blueprint(type(part).__name__, plain))
 
     def resolved(self) -> dict[str, Any]:
         """The content with the numbers that the recipe chose. It runs as it is, without overlays or options."""
         chosen = {name: self.built(name) for name in self._used_ids().intersection(TUNABLES)}
-        return self.content | _as_json({name: value for name, value in chosen.items() if value is not None})
+        return self.content | as_json({name: value for name, value in chosen.items() if value is not None})
 
     def shareable(self) -> dict[str, Any]:
-        """The same without any path or list of data, which could name a person."""
-        return _without_paths(self.resolved(), self.base)
+        return without_paths(self.resolved(), self.base)

@@ -83,7 +83,7 @@ def enrol(cohort: Cohort, prepared: Sequence[Prepared], recipe: Recipe, notes: N
         if not refused:
             raise InputError("No scan has a label.")
         scan, reason = refused[0]
-        other = " To train on other images than T1w, name them with --image-kind." * ("not a T1w" in reason)
+        other = " To train on other images than T1w, name them with --image-kind." if "not a T1w" in reason else ""
         raise InputError(f"No scan can be used. {scan.name}: {reason}.{other}")
     if recipe.simulated:
         notes.add("The data are simulated.")

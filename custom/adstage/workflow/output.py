@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from adstage.errors import InputError
-from adstage.files import as_path, write_json
+from adstage.files import PathLike, as_path, write_json
 from adstage.ledger import MARK, Ledger, read_mark
 
 LOCK, EARLIER = ".adstage.lock", "earlier"
@@ -30,7 +30,7 @@ REPEATABLE = ("predict", "evaluate", "preprocess", "demo")
 class OutputFolder(Ledger):
     """A command that can be repeated moves its last results to ``earlier/N``; a training only resumes."""
 
-    def __init__(self, out: object, command: str) -> None:
+    def __init__(self, out: PathLike, command: str) -> None:
         super().__init__(as_path(out), command)
         self._earlier = ""
 

@@ -12,7 +12,8 @@ from monai.bundle.workflows import ConfigWorkflow
 
 from adstage.errors import InputError, own_process
 from adstage.machine import join_processes, keep_freed_memory
-from adstage.workflow.config import PATHS, RUN_IDS, RunningConfig
+from adstage.workflow.config import RUN_IDS, RunningConfig
+from adstage.workflow.config_text import PATHS
 from adstage.workflow.options import check_options
 
 

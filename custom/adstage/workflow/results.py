@@ -95,7 +95,8 @@ def write_study(
         folder.file("report.html"), title, headline(metrics), sections, notes.texts, simulated=metrics["simulated"]
     )
     tracker.log({f"test_{name}": metrics[name]["value"] for name in FIGURES})
-    say(headline(metrics))
+    if not notes.quiet:
+        say(headline(metrics))
 
 
 def _held_out(

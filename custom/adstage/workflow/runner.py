@@ -16,7 +16,8 @@ from monai.bundle.workflows import ConfigWorkflow
 from adstage.errors import InputError, one_line, user_error
 from adstage.files import PathLike, as_list, as_path, resource
 from adstage.host import process_as_found, silenced
-from adstage.workflow.config import NAMES, PATHS, RunningConfig
+from adstage.workflow.config import NAMES, RunningConfig
+from adstage.workflow.config_text import PATHS
 from adstage.workflow.preflight import checked
 from adstage.workflow.staging import staged
 
@@ -72,9 +73,8 @@ def _workflow(files: list[str], options: Mapping[str, Any]) -> ConfigWorkflow:
 @contextmanager
 def configured(config: str, options: Mapping[str, Any], overlays: Overlays = ()) -> Iterator[ConfigWorkflow]:
     """An initialised workflow, whose errors come out from under MONAI's wrappers."""
-    workflow = _workflow(
-        [str(path) for path in (resource("configs", f"{config}.json"), *overlay_paths(overlays))], options
-    )
+    files = [resource("configs", f"{config}.json"), *overlay_paths(overlays)]
+    workflow = _workflow(list(map(str, files)), options)
     with process_as_found():
         try:
             workflow.parser["config"] = checked(RunningConfig(config, workflow.parser))

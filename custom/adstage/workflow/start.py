@@ -53,12 +53,24 @@ def _misfit(model: Model, network: nn.Module) -> str:
     """Why the network cannot classify the recipe's views; empty if it can."""
     recipe = model.recipe
     with eval_mode(classifier := model.build(network)):
-        device = next(network.parameters()).device
+        device = next(network.parameters(), torch.empty(0)).device
         try:
             logits = classifier.to(device)(torch.zeros(2, *recipe.input_shape, device=device))
         except (RuntimeError, ValueError, TypeError, AssertionError, IndexError) as error:
             return one_line(error)[:200]
     return "" if logits.shape == (2, len(recipe.classes)) else f"it gives the shape {list(logits.shape[1:])}"
+
+
+def _check_rebuilds(blueprint: Blueprint, network: nn.Module) -> None:
+    """An expression may have changed the network since it was declared, and its weights could then never be opened."""
+    with torch.random.fork_rng([]):
+        rebuilt = without_downloads(blueprint).build()
+    declared, given = ({name: values.shape for name, values in own.state_dict().items()} for own in (rebuilt, network))
+    if changed := sorted({name for name, _ in declared.items() ^ given.items()}):
+        raise InputError(
+            f"The network was changed after network_def built it ({some(changed, 3)}), so a model cannot store it. "
+            "Make the change in a function of your own, and declare that."
+        )
 
 
 def _fitted_to(model: Model, network: nn.Module, settings: Settings, notes: Notes) -> Model:
@@ -85,7 +97,9 @@ def describe_model(*, config: RunningConfig, network: Any, recipe: Recipe, setti
     else:
         model = Model(recipe, config.blueprint(network, "network_def"))
         if settings.parent is None:
-            return _fitted_to(model, _built(network), settings, notes)
+            network = _built(network)
+            model = _fitted_to(model, network, settings, notes)
+            _check_rebuilds(model.network, network)
     if (parent := settings.parent) is None:
         return model
     if without_downloads(model.network) != parent.network:

@@ -1,0 +1,45 @@
+"""A config as JSON that can be saved and run again, and as JSON that can leave the machine."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+PATHS = ("data", "out", "run_dir", "init_from", "atlas", "cache_dir")
+FROM_PYTHON = "given from Python"
+
+
+def _literal(text: str) -> str:
+    """Text in a form that a config reads as that text, whatever $, @, % or # it holds."""
+    if not text.startswith(("$", "@", "%")) and "#" not in text:
+        return text
+    return "$" + re.sub("[@%#]", lambda mark: f"\\x{ord(mark[0]):x}", ascii(text))
+
+
+def as_json(value: Any) -> Any:
+    """A config's content. The parser does not look into tuples or paths, so what they hold is text."""
+    if isinstance(value, dict):
+        return {name: as_json(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        is_text = isinstance(value, tuple)
+        return [_literal(item) if is_text and isinstance(item, str) else as_json(item) for item in value]
+    if isinstance(value, Path):
+        return _literal(str(value))
+    if isinstance(value, np.generic):
+        return value.item()
+    return value if isinstance(value, str | int | float | None) else f"<{type(value).__name__} {FROM_PYTHON}>"
+
+
+def without_paths(value: Any, base: Any, name: str = "") -> Any:
+    """Without any path or list of data, which could name a person. What equals the bundle's own ``base`` stays."""
+    if value == base:
+        return value
+    if name in (*PATHS, "dataset_dir") or (isinstance(value, str) and re.search(r"[/\\]", value)):
+        return "<left out>"
+    if isinstance(value, dict):
+        inner = base if isinstance(base, dict) else {}
+        return {key: without_paths(item, inner.get(key), key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [item if isinstance(base, list) and item in base else without_paths(item, None) for item in value]
+    return value
