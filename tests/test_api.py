@@ -71,8 +71,10 @@ def test_every_form_of_a_scan_gives_the_files_answer_and_nothing_is_written(fram
 def test_an_image_that_was_changed_after_loading_is_not_read_from_its_file(frame, xfasnet_run):
     image = nib.load(frame["image"][0])
     image.affine[1, 3] += 60
-    table = adstage.predict([frame["image"][1], image], xfasnet_run, space="mni", out="out")
-    assert (table["status"] == "ok").tolist() == [True, False]
+    blanked = nib.load(frame["image"][2])
+    blanked.get_fdata(dtype="f4")[:] = 0
+    table = adstage.predict([frame["image"][1], image, blanked], xfasnet_run, space="mni", out="out")
+    assert (table["status"] == "ok").tolist() == [True, False, False]
     pd.testing.assert_frame_equal(table.set_index("scan").filter(regex="^p_"), probabilities(Path() / "out"))
 
 

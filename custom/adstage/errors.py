@@ -14,7 +14,6 @@ from types import TracebackType
 CONFIG_FAULT = re.compile(
     r"Failed to instantiate component '(?!adstage\.)(?P<part>[^']*)'|Cannot locate class|detected circular references"
 )
-MISTYPED = (NameError, AttributeError, SyntaxError)
 
 
 class InputError(ValueError):
@@ -25,6 +24,12 @@ class ScanError(InputError):
     """One scan cannot be assessed. The message becomes its status; other scans go on."""
 
 
+def _is_mistyped_expression(error: BaseException) -> bool:
+    if isinstance(error, SyntaxError):
+        return error.filename == "<unknown>"  # no source file
+    return str(error).startswith("Failed to evaluate") and isinstance(error.__cause__, NameError | AttributeError)
+
+
 def user_error(error: BaseException | None) -> InputError | OSError | None:
     """The cause worth showing, from inside the wrappers that MONAI puts around an error; None for a bug."""
     stock_part = None
@@ -33,8 +38,8 @@ def user_error(error: BaseException | None) -> InputError | OSError | None:
             return error
         if fault := CONFIG_FAULT.match(str(error)):
             stock_part = InputError(f"{fault['part'] or 'The config'} cannot be built: {one_line(root_cause(error))}")
-        elif str(error).startswith("Failed to evaluate") and isinstance(error.__cause__, MISTYPED):
-            stock_part = InputError(f"An expression in the config is wrong: {one_line(error.__cause__)}.")
+        elif _is_mistyped_expression(error):
+            stock_part = InputError(f"An expression in the config is wrong: {one_line(root_cause(error))}.")
         error = error.__cause__
     return stock_part
 

@@ -11,10 +11,10 @@ import torch
 
 @contextmanager
 def process_as_found() -> Iterator[None]:
-    """A job seeds torch and may set its threads, and MONAI adds the bundle to the import path."""
+    """A job seeds torch and may set its threads, MONAI adds to the import path, and torch to the environment."""
     threads, path = torch.get_num_threads(), list(sys.path)
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count())):
+        with environment_restored(), torch.random.fork_rng(range(torch.cuda.device_count())):
             yield
     finally:
         torch.set_num_threads(threads)

@@ -16,6 +16,7 @@ NORMALISE = {"_target_": "NormalizeIntensityd", "keys": "image"}
 FLIP = {"_target_": "RandFlipd", "keys": "image"}
 SGD = {"_target_": "torch.optim.SGD", "params": "$@classifier.parameters()", "lr": 0.1}
 VGG = {"_target_": "adstage.networks.VGG", "spatial_dims": 2, "in_channels": 3, "num_classes": 3}
+SAVER = {"_target_": "CheckpointSaver", "save_dict": {"model": "@network"}}
 DETERMINISTIC = "train::deterministic_transforms"
 
 
@@ -44,6 +45,12 @@ def written(folder, overlay):
         ({DETERMINISTIC: [NORMALISE | {"keys": "img"}]}, "cannot transform a sample"),
         ({DETERMINISTIC: [{"_target_": "ShiftIntensityd", "keys": "label", "offset": 1}]}, "only the image"),
         ({"train::preprocessing": {"_target_": "Compose", "transforms": [NORMALISE, FLIP]}}, "other images than"),
+        ({"train::preprocessing": {"_target_": "Compose", "transforms": [FLIP, NORMALISE]}}, "other images than"),
+        ({"train::dataloader::batch_size": 4, "batch_size": 8}, "batch_size would have no effect"),
+        ({"+train::handlers": [{"_target_": "LrScheduleHandler", "lr_scheduler": "@lr_scheduler"}]}, "already steps"),
+        ({"validate::handlers": [{"_target_": "EarlyStopHandler", "trainer": "@train::trainer"}]}, "without that"),
+        ({"validate::handlers": [SAVER | {"save_dir": "$@output_dir + '/models'"}]}, "another save_dir"),
+        ({"loss": "$torch.nn.CrossEntropyLoss("}, "expression in the config is wrong"),
         ({"validate::preprocessing": NORMALISE}, "other images than"),
         ({DETERMINISTIC: [NORMALISE], "train::preprocessing": FLIP}, "other images than"),
         ({"train::random_transforms": [FLIP | {"probability": 1}]}, "RandFlipd cannot be built"),
@@ -72,6 +79,12 @@ def test_an_overlay_that_cannot_work_is_one_line(cohort, tmp_path, refused, over
     assert not (tmp_path / "run" / "models").exists()
 
 
+def test_a_fixed_transform_among_the_random_ones_is_pointed_out(cohort, tmp_path, capsys):
+    overlay = written(tmp_path, {"train::random_transforms": [FLIP, NORMALISE]})
+    adstage("train", "--data", cohort, "--out", tmp_path / "run", "--overlay", overlay, *QUICK, "--epochs", 1)
+    assert "NormalizeIntensityd changes every training view" in capsys.readouterr().out
+
+
 def test_weights_of_another_network_are_refused(cohort, tmp_path, refused):
     torch.save(torch.nn.Linear(2, 2).state_dict(), path := tmp_path / "other.pt")
     assert "another network" in refused("train", "--data", cohort, "--out", tmp_path / "a", "--init_from", path, *QUICK)
@@ -90,6 +103,7 @@ def test_a_saved_config_repeats_its_run_and_mlflow_gets_it_without_paths(cohort,
     table = edited(cohort, folder, lambda table: table.assign(label=table["label"].map(names)))
     loader = {"_target_": "CheckpointLoader", "load_path": str(xfasnet_run / "models" / "model.pt")}
     overlay = {"+train::handlers": [loader | {"load_dict": {"model": "@classifier"}}], DETERMINISTIC: [NORMALISE]}
+    overlay |= {"others": ["sim-099"], "cohort::data": "$@data if @others else None"}
     words = ["--overlay", written(folder, overlay), "--classes", ",".join(names.values()), *QUICK]
     adstage("train", "--data", table, "--out", folder / "run", *words)
     saved = json.loads((folder / "run" / "config.json").read_text())
@@ -98,7 +112,7 @@ def test_a_saved_config_repeats_its_run_and_mlflow_gets_it_without_paths(cohort,
     client, (latest, *_) = tracked()
     sent = Path(client.download_artifacts(latest.info.run_id, "config.json", str(tmp_path))).read_text()
     assert json.loads(sent)["train"]["deterministic_transforms"] == [NORMALISE]
-    assert not any(text in sent + str(latest.data) for text in ("Jane", str(tmp_path.parent), "edited.csv"))
+    assert not any(text in sent + str(latest.data) for text in ("Jane", "sim-0", str(tmp_path.parent), "edited.csv"))
 
     monai.bundle.run(config_file=str(folder / "run" / "config.json"), logging_file=False, out=str(tmp_path / "again"))
     assert same_weights(folder / "run", tmp_path / "again")

@@ -95,13 +95,15 @@ def whole_preprocessing(lab):
 
 
 def softmax_postprocessing(lab):
-    keep = "$lambda output: torch.save(torch.stack([scan['pred'].as_tensor() for scan in output]), 'seen.pt')"
-    handler = {"_target_": "StatsHandler", "output_transform": keep}
+    names = "$lambda batch: [{'filename_or_obj': one['scan']} for one in batch]"
+    handler = {"_target_": "ClassificationSaver", "output_dir": "saved", "batch_transform": names}
+    handler["output_transform"] = "$monai.handlers.from_engine('pred')"
     assert not lab.differs(lab.train({"validate::postprocessing": SOFTMAX}))
     assert lab.predicts_as_tested(
         lab.plain, "--overlay", lab.overlay({"postprocessing": SOFTMAX, "handlers": [handler]})
     )
-    np.testing.assert_allclose(torch.load("seen.pt"), probabilities(lab.folder / "predicted"), atol=1e-5)
+    saved, predicted = pd.read_csv("saved/predictions.csv", header=None, index_col=0), probabilities(Path("predicted"))
+    np.testing.assert_allclose(saved.loc[predicted.index], predicted, atol=1e-5)
 
 
 def deterministic_transforms(lab):
@@ -283,6 +285,7 @@ def loss_and_optimiser(lab):
     assert json.loads((trained / "config.json").read_text())["loss"]["_target_"] == "FocalLoss"
     other = documented("A loss and an optimiser") | {"loss::gamma": 1, "loss::to_onehot_y": True}
     assert not same_weights(lab.train(other), trained)
+    assert lab.differs(lab.train({"loss": {"_target_": "DiceCELoss", "to_onehot_y": True, "softmax": True}}))
 
 
 def the_optimisers_own_rate(lab):
@@ -301,6 +304,25 @@ def schedule_on_a_plateau(lab):
 def random_crops_beside_the_linear_model(lab):
     crops = {"_target_": "RandSpatialCropSamplesd", "keys": "image", "roi_size": 32, "num_samples": 2}
     assert lab.predicts_as_tested(lab.train({"+train::random_transforms": [crops]}, "--linear", 0.5))
+
+
+def the_zoos_own_handlers(lab):
+    handlers = [
+        {"_target_": "LrScheduleHandler", "lr_scheduler": "@lr_scheduler", "print_lr": False},
+        {"_target_": "ValidationHandler", "validator": "@validate::evaluator", "epoch_level": True, "interval": 1},
+    ]
+    assert not lab.differs(lab.train({"train::handlers": handlers}))
+
+
+def a_loss_as_key_metric(lab):
+    loss = {"_target_": "ignite.metrics.Loss", "loss_fn": "$torch.nn.CrossEntropyLoss()", "output_transform": SCORES}
+    saver = {"_target_": "CheckpointSaver", "save_dir": "@output_dir", "save_dict": {"model": "@network"}}
+    overlay = {"validate::key_metric": {"mine": loss}, "+train::handlers": [saver | {"save_interval": 1}]}
+    trained = lab.train(overlay | {"+validate::additional_metrics": {"accuracy": loss}})
+    rows = history(trained).set_index("epoch")
+    np.testing.assert_allclose(rows[["val_mine", "val_accuracy_declared"]], rows[["val_loss"] * 2], rtol=1e-5)
+    kept = torch.load(trained / f"model_epoch={rows['val_mine'].idxmin()}.pt")
+    torch.testing.assert_close(network_of(trained).state_dict(), kept)
 
 
 def early_stopping(lab):
@@ -349,11 +371,31 @@ def mlflow_under_predict(lab):
 
 
 CASES = [
-    *(schedule_on_a_plateau, random_crops_beside_the_linear_model),
-    *(random_transforms, whole_preprocessing, softmax_postprocessing, deterministic_transforms, stock_t1_steps),
-    *(transform_of_the_dataset, cache_dataset, data_loaders, decollate_or_not, monais_tracking, statistics_handlers),
-    *(metrics_by_scan, key_metric_chooses_the_weights, zoo_network, pretrained_weights, loss_and_optimiser),
-    *(the_optimisers_own_rate, early_stopping, checkpoint_loader, images_and_frames, mlflow_under_predict),
+    random_transforms,
+    whole_preprocessing,
+    softmax_postprocessing,
+    deterministic_transforms,
+    stock_t1_steps,
+    transform_of_the_dataset,
+    cache_dataset,
+    data_loaders,
+    decollate_or_not,
+    monais_tracking,
+    statistics_handlers,
+    metrics_by_scan,
+    key_metric_chooses_the_weights,
+    zoo_network,
+    pretrained_weights,
+    loss_and_optimiser,
+    the_optimisers_own_rate,
+    schedule_on_a_plateau,
+    random_crops_beside_the_linear_model,
+    the_zoos_own_handlers,
+    a_loss_as_key_metric,
+    early_stopping,
+    checkpoint_loader,
+    images_and_frames,
+    mlflow_under_predict,
 ]
 
 

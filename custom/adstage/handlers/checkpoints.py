@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from ignite.engine import Events
 from monai.engines.trainer import SupervisedTrainer
+from monai.handlers.checkpoint_saver import CheckpointSaver
 from monai.handlers.lr_schedule_handler import LrScheduleHandler
 from monai.transforms.transform import Randomizable
 from monai.utils.misc import is_scalar
 
 from adstage.errors import InputError
-from adstage.files import digest, write_bytes
+from adstage.files import as_path, digest, write_bytes
 from adstage.handlers.metrics import LogLikelihood
 from adstage.handlers.progress import EPOCH_ENDED, Progress
 from adstage.ledger import Ledger
@@ -44,7 +45,7 @@ class Checkpoints:
 
     Args:
         identity: all that shapes the training. A checkpoint of another is not resumed.
-        handlers: the trainer's others, for the state of their schedules.
+        handlers: the others of the trainer and its validator, for the state of their schedules.
     """
 
     def __init__(
@@ -61,6 +62,10 @@ class Checkpoints:
         self.classifier, self.progress, self.seed = classifier, progress, seed
         self.parts: list[Any] = [classifier, *(h.lr_scheduler for h in handlers if isinstance(h, LrScheduleHandler))]
         self.best: dict[str, Any] = {"record": math.nan}
+        if any(isinstance(h, CheckpointSaver) and as_path(h.save_dir) == folder.path / "models" for h in handlers):
+            raise InputError(
+                "The run's models folder is for its finished model. Give CheckpointSaver another save_dir."
+            )
 
     def attach(self, engine: SupervisedTrainer) -> None:
         engine.add_event_handler(Events.EPOCH_STARTED, reseed, self.seed)

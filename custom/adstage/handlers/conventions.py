@@ -1,45 +1,62 @@
 """What stock losses, metrics and handlers expect of an engine, so that an overlay need not arrange it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from inspect import signature
 from typing import Any
 
 import torch.nn.functional as F
 from ignite.engine import Events
+from ignite.metrics import Loss
 from monai.engines.trainer import SupervisedTrainer
 from monai.engines.utils import IterationEvents
 from monai.handlers.confusion_matrix import ConfusionMatrix
 from monai.handlers.earlystop_handler import EarlyStopHandler
 from monai.handlers.ignite_metric import IgniteMetricHandler
 from monai.handlers.lr_schedule_handler import LrScheduleHandler
-from torch import Tensor
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from monai.handlers.roc_auc import ROCAUC
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
+
+from adstage.errors import InputError
 
 NO_STEP_ARGUMENT = signature(LrScheduleHandler).parameters["step_transform"].default
 
 
-def _update_with_one_hot(update: Callable[..., None], decisions: bool, output: Sequence[Tensor]) -> None:
+def _update_in_monais_form(metric: IgniteMetricHandler, output: Sequence[Tensor]) -> None:
     pred, label = output
     if pred.dim() == 2 and label.dim() == 1:
         label = F.one_hot(label.long(), pred.shape[1]).to(pred)
-        if decisions:
-            pred = F.one_hot(pred.argmax(1), pred.shape[1]).to(pred)
-    update((pred, label))
+    if pred.dim() == 2 and isinstance(metric, ConfusionMatrix):
+        pred = F.one_hot(pred.argmax(1), pred.shape[1]).to(pred)
+    if (
+        pred.dim() == 2
+        and isinstance(metric, ROCAUC)
+        and not (pred.min() >= 0 and (pred.sum(1) - 1).abs().max() < 1e-5)
+    ):
+        pred = pred.softmax(1)
+    type(metric).update(metric, (pred, label))
 
 
-def with_expected_labels(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Labels are class numbers, as ignite's metrics need. MONAI's get them one-hot, unless postprocessing did that."""
+def adapt_monai_metrics(metrics: Mapping[str, Any]) -> None:
+    """Engines give logits and class numbers, as ignite's metrics need.
+
+    MONAI's need one-hot labels, and decisions or probabilities. They get those, unless postprocessing has made them.
+    """
     for metric in metrics.values():
         if isinstance(metric, IgniteMetricHandler):
-            metric.update = partial(_update_with_one_hot, metric.update, isinstance(metric, ConfusionMatrix))  # type: ignore[method-assign]
-    return dict(metrics)
+            metric.update = partial(_update_in_monais_form, metric)  # type: ignore[method-assign]
+
+
+def is_loss(metric: object) -> bool:
+    """Whether lower is better."""
+    return isinstance(metric, Loss) or (isinstance(metric, IgniteMetricHandler) and metric.loss_fn is not None)
 
 
 class StockConventions:
     """A trainer's loss gets class shares, and all that follows it gets class numbers.
 
-    An ``EarlyStopHandler`` is given the trainer, and ``ReduceLROnPlateau`` what it should watch.
+    An ``EarlyStopHandler`` is given the trainer, ``OneCycleLR`` its pace, and ``ReduceLROnPlateau`` what to watch.
 
     Args:
         metrics: the trainer's.
@@ -50,11 +67,17 @@ class StockConventions:
         self.metrics, self.handlers, self.validator = metrics or {}, handlers, validator
 
     def attach(self, engine: SupervisedTrainer) -> None:
-        with_expected_labels(self.metrics)
+        adapt_monai_metrics(self.metrics)
         for handler in self.handlers:
             if isinstance(handler, EarlyStopHandler):
                 handler.set_trainer(engine)
-            schedule = handler.lr_scheduler if isinstance(handler, LrScheduleHandler) else None
+        steppers = [handler for handler in self.handlers if isinstance(handler, LrScheduleHandler)]
+        if len({id(handler.lr_scheduler) for handler in steppers}) < len(steppers):
+            raise InputError("train::handlers already steps lr_scheduler. Leave out the overlay's LrScheduleHandler.")
+        for handler in steppers:
+            schedule = handler.lr_scheduler
+            if isinstance(schedule, OneCycleLR):
+                handler.epoch_level = schedule.total_steps <= engine.state.max_epochs
             if isinstance(schedule, ReduceLROnPlateau) and handler.step_transform is NO_STEP_ARGUMENT:
                 handler.step_transform = partial(self._watched, schedule)
         engine.add_event_handler(Events.STARTED, self._targets_are_one_hot)
@@ -69,9 +92,11 @@ class StockConventions:
 
     @staticmethod
     def _targets_are_one_hot(engine: SupervisedTrainer) -> None:
-        loss: Any = engine.loss_function
-        if getattr(loss, "to_onehot_y", False):
-            loss.to_onehot_y = False
+        loss = engine.loss_function
+        parts: Iterable[Any] = loss.modules() if isinstance(loss, nn.Module) else ()
+        for part in parts:
+            if getattr(part, "to_onehot_y", False):
+                part.to_onehot_y = False
 
     @staticmethod
     def _label_by_number(engine: SupervisedTrainer) -> None:

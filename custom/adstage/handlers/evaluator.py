@@ -1,5 +1,6 @@
 """An evaluator whose outputs are scans, though its data loader gives views."""
 
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,16 +9,16 @@ from monai.engines.evaluator import SupervisedEvaluator
 from monai.engines.utils import IterationEvents, PrepareBatchExtraInput
 
 from adstage.data.views import Sample, Views, plain
-from adstage.handlers.conventions import with_expected_labels
+from adstage.handlers.conventions import adapt_monai_metrics, is_loss
 from adstage.stats.scores import ScanScores, pooled
 
 
 class ScanEvaluator(SupervisedEvaluator):
     """MONAI's evaluator with one iteration, which scores all of ``views`` and averages each scan's logits.
 
-    Postprocessing, metrics and handlers get each scan's ``pred``, ``label`` and ``scan``; and ``probabilities`` and
-    ``class_number``, which postprocessing of the first two leaves alone. The results come from ``scores``, which none
-    of them can change. The other arguments are those of ``SupervisedEvaluator``.
+    Postprocessing, metrics and handlers get each scan's logits as ``pred``, its ``label`` and its name as ``scan``; and
+    ``probabilities`` and ``class_number``, for metrics that postprocessing should not affect. The results come from
+    ``scores``, which none of them can change. The other arguments are those of ``SupervisedEvaluator``.
     """
 
     def __init__(
@@ -34,10 +35,11 @@ class ScanEvaluator(SupervisedEvaluator):
         self.metrics = dict(key_val_metric or {})  # the first is the key metric
         for name, metric in (additional_metrics or {}).items():
             self.metrics.setdefault(name, metric)
+        adapt_monai_metrics(self.metrics)
+        if is_loss(next(iter(self.metrics.values()), None)):
+            options.setdefault("metric_cmp_fn", operator.lt)
         options.setdefault("prepare_batch", PrepareBatchExtraInput("numeric"))
-        super().__init__(
-            val_data_loader=[val_data_loader], key_val_metric=with_expected_labels(self.metrics) or None, **options
-        )
+        super().__init__(val_data_loader=[val_data_loader], key_val_metric=self.metrics or None, **options)
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         if len(self.views):

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
@@ -18,9 +19,15 @@ from adstage.machine import rank
 EPOCH_ENDED = Events.EPOCH_COMPLETED | Events.TERMINATE
 
 
-def _columns(prefix: str, metrics: dict[str, object]) -> dict[str, float]:
-    """The metrics that are single numbers, each named for its side."""
-    return {prefix + name.removeprefix(prefix): float(v) for name, v in metrics.items() if is_scalar(v)}  # type: ignore[arg-type]
+def _columns(prefix: str, own: dict[str, float], declared: dict[str, Any]) -> dict[str, float]:
+    """Our figures and the declared metrics that are single numbers. One that differs from ours stands apart."""
+    columns = {prefix + name: value for name, value in own.items()}
+    for name, value in declared.items():
+        if is_scalar(value):
+            column = prefix + name.removeprefix(prefix)
+            if not np.isclose(columns.setdefault(column, float(value)), float(value), equal_nan=True):
+                columns[f"{column}_declared"] = float(value)
+    return columns
 
 
 class Progress:
@@ -69,12 +76,12 @@ class Progress:
             dist.broadcast_object_list(stopping := [engine.should_terminate])
             engine.should_terminate = stopping[0]
         epoch = engine.state.epoch
-        row = {"epoch": epoch, "train_loss": float(np.mean(self.losses))} | _columns("train_", engine.state.metrics)
+        row = {"epoch": epoch} | _columns("train_", {"loss": float(np.mean(self.losses))}, engine.state.metrics)
         if (epoch == engine.state.max_epochs or engine.should_terminate) and not self.validated:
             self.validator.run(epoch)
         if self.validated:
             scores = self.validator.scores
-            row |= _columns("val_", {"loss": scores.loss} | scores.scored().values() | self.validator.state.metrics)
+            row |= _columns("val_", {"loss": scores.loss} | scores.scored().values(), self.validator.state.metrics)
         self.history.append(row | {"learning_rate": engine.optimizer.param_groups[0]["lr"]})
         self.losses.clear()
         shown = {name: row[name] for name in ("epoch", "val_loss", "val_auc") if name in row}

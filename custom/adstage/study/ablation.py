@@ -44,7 +44,8 @@ def _variants(plan: Plan, compare: Names) -> dict[str, dict[str, Any]]:
     """Each variant's changes to the options. The full network comes first, and networks are compared alone."""
     inputs = plan.model.recipe.inputs
     variants: dict[str, dict[str, Any]] = {"full": {}}
-    for name, switches in BLOCKS[plan.settings.model].items():
+    is_declared = {"network", "network_def"} & plan.config.changes.keys()  # then it has no switches for its blocks
+    for name, switches in ({} if is_declared else BLOCKS[plan.settings.model]).items():
         variants[name] = {f"network_options::{switch}": value for switch, value in switches.items()}
     if plan.settings.model == "gscanet":
         if "scores" not in inputs and usual_scores(plan.enrolled.scans):

@@ -36,6 +36,7 @@ from adstage.workflow.results import Result, compile_metrics, with_performance, 
 from adstage.workflow.runner import Overlays
 from adstage.workflow.staging import staged
 
+EXAMPLES = 6  # maps, from the first fold
 DEVELOPMENT = "The recipe was tuned on these people, so these figures are a development estimate and may flatter it."
 
 
@@ -89,10 +90,12 @@ def _fold_section(
 def _fold_parts(plan: Plan, scans: Sequence[Scan], names: np.ndarray, folder: Path, run_id: str) -> list[list[Part]]:
     """For each repeat, a training for each fold. ``names`` is (repeats, scans)."""
     parts: list[list[Part]] = [[] for _ in names]
+    asked = plan.config.parser.get_parsed_content("explain")
+    examples = EXAMPLES if asked is None else min(asked, EXAMPLES)
     for repeat, assigned in enumerate(names):
         for number, fold in enumerate(np.unique(assigned)):
             split = [replace(s, split="test" if own == fold else "") for s, own in zip(scans, assigned, strict=True)]
-            seed, explain = plan.seed + 1000 * repeat + number, 0 if repeat or number else 6
+            seed, explain = plan.seed + 1000 * repeat + number, 0 if repeat or number else examples
             where = folder / "folds" / f"r{repeat}-f{number}"
             parts[repeat].append(plan.part(where, split, run_id, recipe=plan.model.recipe, seed=seed, explain=explain))
     return parts

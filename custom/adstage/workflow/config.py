@@ -17,7 +17,7 @@ from adstage.blueprint import Blueprint
 from adstage.errors import InputError
 from adstage.files import read_json, resource
 from adstage.preprocess.transforms import STEPS
-from adstage.workflow.config_text import FROM_PYTHON, PATHS, as_json, without_paths
+from adstage.workflow.config_text import FROM_PYTHON, LEFT_OUT, PATHS, as_json, is_plain_text, without_paths
 from adstage.workflow.options import Options
 
 RUN_IDS = ("initialize", "run", "finalize")
@@ -93,7 +93,10 @@ class RunningConfig:
                 advice = f" An overlay that sets {section} replaces all of it: set {section}::NAME." if section else ""
                 raise InputError(f"The config refers to @{name}, which it does not define.{advice}")
             used.add(name)
-            waiting += ReferenceResolver.find_refs_in_config(content[name], name)
+            referred = ReferenceResolver.find_refs_in_config(content[name], name)
+            if name.endswith("::handlers") and "train::trainer" in referred:
+                raise InputError(f"{name} cannot refer to @train::trainer. EarlyStopHandler gets it without that.")
+            waiting += referred
         return used
 
     def check_all_used(self) -> None:
@@ -155,4 +158,7 @@ class RunningConfig:
         return self.content | as_json({name: value for name, value in chosen.items() if value is not None})
 
     def shareable(self) -> dict[str, Any]:
-        return without_paths(self.resolved(), self.base)
+        """Without paths, and without the text in ids of an overlay's own, such as a list of people to leave out."""
+        content = self.resolved()
+        texts = [name for name in content.keys() - self.base.keys() if is_plain_text(content[name])]
+        return without_paths(content | dict.fromkeys(texts, LEFT_OUT), self.base)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 PATHS = ("data", "out", "run_dir", "init_from", "atlas", "cache_dir")
-FROM_PYTHON = "given from Python"
+FROM_PYTHON, LEFT_OUT = "given from Python", "<left out>"
 
 
 def _literal(text: str) -> str:
@@ -31,12 +31,19 @@ def as_json(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else f"<{type(value).__name__} {FROM_PYTHON}>"
 
 
+def is_plain_text(value: Any) -> bool:
+    """Whether this holds text outside any declared part."""
+    if isinstance(value, dict):
+        return "_target_" not in value
+    return any(map(is_plain_text, value)) if isinstance(value, list) else isinstance(value, str)
+
+
 def without_paths(value: Any, base: Any, name: str = "") -> Any:
     """Without any path or list of data, which could name a person. What equals the bundle's own ``base`` stays."""
     if value == base:
         return value
     if name in (*PATHS, "dataset_dir") or (isinstance(value, str) and re.search(r"[/\\]", value)):
-        return "<left out>"
+        return LEFT_OUT
     if isinstance(value, dict):
         inner = base if isinstance(base, dict) else {}
         return {key: without_paths(item, inner.get(key), key) for key, item in value.items()}

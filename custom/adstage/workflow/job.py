@@ -32,7 +32,7 @@ def job(
         if tracker:
             write_json(folder.free_file("config", ".json"), config.resolved())
             tracker.log_files(folder, config.shareable())
-    if not quiet:
+    if not quiet and "report.html" in folder.own:
         say(f"Report: {folder.path / 'report.html'}")
 
 

@@ -26,6 +26,8 @@ Overlays = PathLike | Sequence[PathLike]
 
 def overlay_path(name: PathLike) -> Path:
     """One of the bundle's overlays by name, or the user's own file."""
+    if isinstance(name, Mapping):
+        raise InputError("An overlay is a name or a file. Give a dict's ids as keywords: **overlay.")
     is_file = str(name).lower().endswith((".json", ".yaml", ".yml"))
     path = as_path(name) if is_file else resource("configs", f"{name}.json")
     if not path.is_file():
@@ -66,7 +68,8 @@ def _workflow(files: list[str], options: Mapping[str, Any]) -> ConfigWorkflow:
             workflow = ConfigWorkflow(files, logging_file=False, workflow_type=None, **given)
         workflow.parser.resolve_macro_and_relative_ids()
     except (KeyError, IndexError, ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
-        raise InputError(f"An option or overlay does not fit {Path(files[0]).name}: {one_line(error)}") from error
+        cause = one_line(error).replace("'query key: ", "it has no id '")
+        raise InputError(f"An option or overlay does not fit {Path(files[0]).name}: {cause}") from error
     return workflow
 
 
@@ -80,7 +83,7 @@ def configured(config: str, options: Mapping[str, Any], overlays: Overlays = ())
             workflow.parser["config"] = checked(RunningConfig(config, workflow.parser))
             workflow.initialize()
             yield workflow
-        except (RuntimeError, ValueError, ImportError) as error:
+        except (RuntimeError, ValueError, ImportError, SyntaxError) as error:
             if (cause := user_error(error)) and cause is not error:
                 raise cause from cause.__cause__
             raise

@@ -19,13 +19,19 @@ from adstage.errors import InputError
 PREFIX = "adstage-images-"
 
 
+def _voxels(image: SpatialImage) -> np.ndarray:
+    """An edit to what ``get_fdata`` returned lives only in nibabel's cache."""
+    return np.asarray(image.dataobj if image._fdata_cache is None else image._fdata_cache, np.float32)
+
+
 def _is_as_on_disk(image: SpatialImage) -> bool:
     """Whether the image is still just what its file holds."""
     name = image.get_filename()
     if name is None or not nib.is_proxy(image.dataobj) or not Path(name).is_file():
         return False
     stored = nib.load(name)
-    return stored.header == image.header and np.array_equal(stored.affine, image.affine)  # type: ignore[attr-defined]
+    same = stored.header == image.header and np.array_equal(stored.affine, image.affine)  # type: ignore[attr-defined]
+    return same and (not image.in_memory or np.array_equal(_voxels(image), _voxels(stored), equal_nan=True))  # type: ignore[arg-type]
 
 
 def _write(image: SpatialImage, path: Path) -> None:
@@ -36,7 +42,7 @@ def _write(image: SpatialImage, path: Path) -> None:
     header = image.header if isinstance(image.header, nib.Nifti1Header) else None
     kind = nib.Nifti2Image if isinstance(header, nib.Nifti2Header) else nib.Nifti1Image
     path.parent.mkdir()
-    kind(np.asarray(image.dataobj, np.float32), image.affine, header, dtype=np.float32).to_filename(path)
+    kind(_voxels(image), image.affine, header, dtype=np.float32).to_filename(path)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ from adstage.stats.scores import ScanScores, score
 from adstage.workflow.config import RunningConfig
 from adstage.workflow.job import job, running_engines
 from adstage.workflow.output import OutputFolder
-from adstage.workflow.pipelines import check_pipeline, flattened
+from adstage.workflow.pipelines import check_pipeline, flattened, training_only_notes
 from adstage.workflow.results import Result
 from adstage.workflow.settings import Settings
 
@@ -103,8 +103,10 @@ def run_training(
     From there on, views pass through the model's stored transforms and nothing else, as they will at inference.
     """
     recipe, is_first = model.recipe, rank() == 0
+    random_transforms = config.built("train::random_transforms")
     with running_engines(config):
-        check_pipeline("training", trainer.data_loader, recipe, config.built("train::random_transforms"))
+        check_pipeline("training", trainer.data_loader, recipe, random_transforms)
+        notes.add(*training_only_notes(random_transforms, recipe))
         check_pipeline("validation", checkpoints.progress.validator.views_loader, recipe)
     if not notes.quiet:
         _announce(model, tracker.parameters)
