@@ -51,6 +51,7 @@ def written(folder, overlay):
         ({"validate::handlers": [{"_target_": "EarlyStopHandler", "trainer": "@train::trainer"}]}, "without that"),
         ({"validate::handlers": [SAVER | {"save_dir": "$@output_dir + '/models'"}]}, "another save_dir"),
         ({"loss": "$torch.nn.CrossEntropyLoss("}, "expression in the config is wrong"),
+        ({"network": VGG, "optimizer::params": "$@network_def.parameters()"}, "none of the classifier's weights"),
         ({"validate::preprocessing": NORMALISE}, "other images than"),
         ({DETERMINISTIC: [NORMALISE], "train::preprocessing": FLIP}, "other images than"),
         ({"train::random_transforms": [FLIP | {"probability": 1}]}, "RandFlipd cannot be built"),

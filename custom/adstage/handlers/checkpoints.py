@@ -128,6 +128,9 @@ class Checkpoints:
         """Run the trainer from wherever it got to. Afterwards the first process's classifier holds the best weights."""
         if not trainer.state.epoch_length:
             raise InputError("The training data loader gives no batch. Lower its batch_size, or turn off drop_last.")
+        optimised = {id(weights) for group in trainer.optimizer.param_groups for weights in group["params"]}
+        if optimised.isdisjoint(map(id, self.classifier.parameters())):
+            raise InputError("The optimizer has none of the classifier's weights. Give it $@classifier.parameters().")
         self.parts.append(trainer.optimizer)
         ended = self.path.exists() and self._resume(trainer)
         if not ended:

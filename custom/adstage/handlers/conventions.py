@@ -25,16 +25,15 @@ NO_STEP_ARGUMENT = signature(LrScheduleHandler).parameters["step_transform"].def
 
 def _update_in_monais_form(metric: IgniteMetricHandler, output: Sequence[Tensor]) -> None:
     pred, label = output
-    if pred.dim() == 2 and label.dim() == 1:
-        label = F.one_hot(label.long(), pred.shape[1]).to(pred)
-    if pred.dim() == 2 and isinstance(metric, ConfusionMatrix):
-        pred = F.one_hot(pred.argmax(1), pred.shape[1]).to(pred)
-    if (
-        pred.dim() == 2
-        and isinstance(metric, ROCAUC)
-        and not (pred.min() >= 0 and (pred.sum(1) - 1).abs().max() < 1e-5)
-    ):
-        pred = pred.softmax(1)
+    if pred.dim() == 2:  # unless an output_transform has picked one class
+        classes = pred.shape[1]
+        are_probabilities = pred.min() >= 0 and (pred.sum(1) - 1).abs().max() < 1e-5
+        if label.dim() == 1:
+            label = F.one_hot(label.long(), classes).to(pred)
+        if isinstance(metric, ConfusionMatrix):
+            pred = F.one_hot(pred.argmax(1), classes).to(pred)
+        elif isinstance(metric, ROCAUC) and not are_probabilities:
+            pred = pred.softmax(1)
     type(metric).update(metric, (pred, label))
 
 

@@ -25,7 +25,6 @@ from adstage.workflow.enrolment import Enrolment
 from adstage.workflow.output import OutputFolder
 from adstage.workflow.runner import Overlays, configured, overlay_paths, run
 from adstage.workflow.settings import Settings
-from adstage.workflow.start import UNKNOWN_PEOPLE
 
 NO_EFFECT = ("data", "scheduler", "threads", "cache_dir", "atlas", "trust")
 
@@ -50,8 +49,6 @@ class Plan:
             # A network that cannot be built is refused before the scans are prepared.
             ids = ("config", "cohort", "settings", "model_def", "enrolled", "notes", "seed")
             plan = cls(dict(options), overlay_paths(overlays), *map(workflow.parser.get_parsed_content, ids))
-        if plan.settings.pretrained is not None:
-            plan.notes.add(UNKNOWN_PEOPLE)
         if not plan.notes.quiet:
             say(f"Recipe: {plan.model.recipe}.")
         return plan

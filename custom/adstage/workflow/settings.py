@@ -50,6 +50,11 @@ class Settings(Defaults):
         """A small cohort gets more epochs, so that it makes at least ``min_steps`` steps."""
         return max(self.epochs, min(math.ceil(self.min_steps / max(steps, 1)), 10 * self.epochs))
 
+    @staticmethod
+    def drops_last(samples: int, batch_size: int) -> bool:
+        """A last batch of under half the size would give batch norm poor statistics."""
+        return samples > batch_size and samples % batch_size < batch_size / 2
+
     def described(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("model", "kind", *(field.name for field in fields(Defaults)))}
 

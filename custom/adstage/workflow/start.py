@@ -91,22 +91,23 @@ def _fitted_to(model: Model, network: nn.Module, settings: Settings, notes: Note
 
 def describe_model(*, config: RunningConfig, network: Any, recipe: Recipe, settings: Settings, notes: Notes) -> Model:
     """The model that a config declares, once its network is seen to fit the recipe."""
+    if settings.pretrained is not None or "CheckpointLoader" in str(config.changed_parts):
+        notes.add(UNKNOWN_PEOPLE)
     constructor, arguments = config.declaration(network) or (None, {})
-    if constructor is default_network:
-        model = Model(recipe, _default_blueprint(**arguments))
-    else:
-        model = Model(recipe, config.blueprint(network, "network_def"))
-        if settings.parent is None:
-            network = _built(network)
-            model = _fitted_to(model, network, settings, notes)
-            _check_rebuilds(model.network, network)
-    if (parent := settings.parent) is None:
-        return model
-    if without_downloads(model.network) != parent.network:
-        raise InputError(
-            f"The overlay declares another network than the {parent.name} of --init_from. Drop one of them."
-        )
-    return replace(parent, recipe=recipe, performance={}, folder=None)
+    is_default = constructor is default_network
+    blueprint = _default_blueprint(**arguments) if is_default else config.blueprint(network, "network_def")
+    if (parent := settings.parent) is not None:
+        if without_downloads(blueprint) != parent.network:
+            raise InputError(
+                f"The overlay declares another network than the {parent.name} of --init_from. Drop one of them."
+            )
+        return replace(parent, recipe=recipe, performance={}, folder=None)
+    if is_default:
+        return Model(recipe, blueprint)
+    network = _built(network)
+    model = _fitted_to(Model(recipe, blueprint), network, settings, notes)
+    _check_rebuilds(blueprint, network)
+    return model
 
 
 def start_classifier(
@@ -115,15 +116,12 @@ def start_classifier(
     """The classifier around ``network``, on its device, with any starting weights and its numeric inputs fitted."""
     network = _built(network)
     classifier = model.build(network)
+    if settings.pretrained is not None and (fresh := load_pretrained(network, settings.pretrained)):
+        notes.add(f"The starting weights have nothing that fits {some(fresh)}, which start afresh.")
     if settings.parent is not None:
         settings.parent.load(classifier)
-    else:
-        if settings.pretrained is not None:
-            notes.add(UNKNOWN_PEOPLE)
-            if fresh := load_pretrained(network, settings.pretrained):
-                notes.add(f"The starting weights have nothing that fits {some(fresh)}, which start afresh.")
-        if model.recipe.numeric_names:
-            start_numeric_weights(classifier.each_member()[0], trained)
+    elif model.recipe.numeric_names:
+        start_numeric_weights(classifier.each_member()[0], trained)
     network.register_load_state_dict_pre_hook(take_from_classifier)
     on_device(classifier, device)
     return classifier
