@@ -85,6 +85,7 @@ def test_an_image_that_was_changed_after_loading_is_not_read_from_its_file(frame
         (lambda frame: adstage.predict(nib.Nifti1Image(np.zeros((9, 9, 9)), None)), "no affine"),
         (lambda frame: adstage.predict([]), "required"),
         (lambda frame: adstage.train(frame.iloc[:0]), "no rows"),
+        (lambda frame: adstage.train(frame.reindex([98, 99])), "no rows"),
         (lambda frame: adstage.train(frame.assign(mmse=41).iloc[::-1]), "DataFrame, row 0: mmse is 41"),
         (lambda frame: adstage.train(frame.assign(Label=1)), "two columns named 'label'"),
         (lambda frame: adstage.train(frame, epohcs=1), "Did you mean --epochs"),

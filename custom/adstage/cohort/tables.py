@@ -230,7 +230,7 @@ def frame_as_table(frame: pd.DataFrame) -> Table:
     if len(frame) > MAX_ROWS:
         raise InputError(f"The DataFrame is over the limit of {MAX_ROWS:,} rows.")
     cells = frame.astype(object).map(_frame_text, na_action="ignore").astype(object).fillna("").astype(str)
-    return Table(Path.cwd() / "DataFrame", cells.set_axis(names, axis=1))
+    return Table(Path.cwd() / "DataFrame", cells[(cells != "").any(axis=1)].set_axis(names, axis=1))
 
 
 def read_tables(paths: Mapping[str, Path], known: Collection[str], *, column: str, name: Path) -> Table:
