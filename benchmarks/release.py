@@ -42,8 +42,8 @@ def throughput(bench: Bench) -> Iterator[Row]:
         ratios = sorted(ours / theirs for ours, theirs in rates)
         yield {
             "Case": name,
-            "Now (samples/s)": round(now),
-            f"{RELEASE} (samples/s)": round(then),
+            "Now (samples/s)": f"{now:.1f}",
+            f"{RELEASE} (samples/s)": f"{then:.1f}",
             "Ratio": now / then,
             "Ratio by round": f"{ratios[0]:.2f} to {ratios[-1]:.2f}",
         }

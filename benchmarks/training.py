@@ -44,7 +44,9 @@ def _clocked(work: Callable[..., Any], spent: Counter, name: str) -> Callable[..
 
 def _both(name: str, options: dict[str, Any], out: Path) -> Row:
     """Ours includes validation, checkpoints and MLflow; the stock trainer has no validation or checkpoint."""
-    with configured("train", options | {"out": out / "ours", "explain": 0, "quiet": True, "grading": 0}) as workflow:
+    with configured(
+        "train", options | {"out": out / "ours", "explain": 0, "quiet": True, "grading": 0, "bfloat16": False}
+    ) as workflow:
         get, spent = workflow.parser.get_parsed_content, Counter[str]()
         trainer, dataset, settings = map(get, ("train::trainer", "train::dataset", "settings"))
         tested = get("recipe").views(get("participants").side("test"))
