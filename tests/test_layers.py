@@ -44,7 +44,7 @@ def test_imports_and_the_configs_targets_go_one_way():
     for layer, used in found.items():
         assert used <= set(LAYERS[: LAYERS.index(layer)]), layer
     assert not found["networks"]
-    assert "study" not in found["label"]
+    assert {layer for layer, used in found.items() if "study" in used} <= {"api", "cli"}
 
 
 def test_every_own_target_exists():

@@ -37,6 +37,7 @@ def written(folder, overlay):
         ({"optimizer": SGD, "learning_rate": 0.5}, "learning_rate would have no effect"),
         ({"network_def": VGG, "network_options::width": 4}, "network_options::width would have no effect"),
         ({"recipes::whole::xfasnet::epohcs": 3}, "no option --recipes::whole::xfasnet::epohcs"),
+        ({"recipes::whole::xfasnet::linear": 2}, "less than or equal to 1"),
         ({"augment": {"afine": 0.1}}, "no option --augment::afine"),
         ({"tissue": "false"}, "must be True or False"),
         ({"epochs": None}, "--epochs is null"),

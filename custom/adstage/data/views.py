@@ -23,6 +23,11 @@ def plain(values: Tensor) -> Tensor:
     return values.as_subclass(Tensor)
 
 
+def transform_of(loader: object) -> Any:
+    """The transform of a data loader's dataset, or None: an overlay may declare any kind of either."""
+    return getattr(getattr(loader, "dataset", None), "transform", None)
+
+
 class Views(Sequence[Sample]):
     """The ``data`` of any MONAI dataset, with one sample a view.
 

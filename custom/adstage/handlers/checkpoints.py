@@ -15,6 +15,7 @@ from monai.handlers.lr_schedule_handler import LrScheduleHandler
 from monai.transforms.transform import Randomizable
 from monai.utils.misc import is_scalar
 
+from adstage.data.views import transform_of
 from adstage.errors import InputError
 from adstage.files import as_path, digest, write_bytes
 from adstage.handlers.metrics import LogLikelihood
@@ -31,7 +32,7 @@ def reseed(trainer: SupervisedTrainer, seed: int) -> None:
     """Seed an epoch from its number, so that a resumed run draws what an uninterrupted one would."""
     first, *others = np.random.SeedSequence([seed, trainer.state.epoch, rank()]).generate_state(3).tolist()
     torch.manual_seed(first)
-    transform = getattr(getattr(trainer.data_loader, "dataset", None), "transform", None)
+    transform = transform_of(trainer.data_loader)
     for part, own_seed in zip((trainer.prepare_batch, transform), others, strict=True):
         if isinstance(part, Randomizable):
             part.set_random_state(own_seed)

@@ -67,7 +67,7 @@ class PrepareScan(Transform):
                 arrays = picture_views(scan.images, recipe.layout)
             else:
                 aligned = admitted(self.aligned(scan), recipe.layout, recipe.image_kind)
-                if (finished := aligned.finished(recipe.t1_steps)).brain is not aligned.brain:
+                if (finished := aligned.finished(recipe.t1_steps)) is not aligned:
                     aligned = replace(finished, brain=with_dark_background(finished.brain))
                 arrays, facts = volume_views(aligned, recipe.layout, t1=t1, texture=texture), aligned.facts
             if not np.isfinite(arrays["sketch"]).all():

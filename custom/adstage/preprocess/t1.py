@@ -37,8 +37,10 @@ class Aligned:
 
     def finished(self, steps: Sequence[Blueprint]) -> "Aligned":
         """After the steps that follow adstage's last. They come after the gate, and apply in template space too."""
+        if not (finishing := steps[len(_aligning(steps)) :]):
+            return self
         data: dict[str, Any] = {"image": self.brain, "mask": self.brain.data != 0}
-        for step in steps[len(_aligning(steps)) :]:
+        for step in finishing:
             data = apply_step(step, data)
         return replace(self, brain=data["image"])
 

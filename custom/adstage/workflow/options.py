@@ -30,8 +30,8 @@ class Defaults:
     smoothing: NonNegativeFloat
     min_steps: NonNegativeInt = 0
     tissue: bool = False
-    linear: NonNegativeFloat = 0.0
-    grading: NonNegativeFloat = 0.0
+    linear: Annotated[float, Field(ge=0, le=1)] = 0.0
+    grading: Annotated[float, Field(ge=0, le=1)] = 0.0
     layout: dict[str, Any] = field(default_factory=dict)
     augment: dict[str, NonNegativeFloat | bool] = field(default_factory=dict)
     network_options: dict[str, Any] = field(default_factory=dict)

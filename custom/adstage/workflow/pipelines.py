@@ -7,7 +7,7 @@ import torch
 from monai.transforms.compose import Compose
 from monai.transforms.traits import RandomizableTrait
 
-from adstage.data.views import plain
+from adstage.data.views import plain, transform_of
 from adstage.errors import InputError
 from adstage.model.recipe import Recipe
 
@@ -41,7 +41,7 @@ def check_pipeline(engine_name: str, loader: Any, recipe: Recipe, added: Any = N
 
     The network would otherwise learn from, or be scored on, images unlike those it gets elsewhere.
     """
-    fixed = _fixed(getattr(getattr(loader, "dataset", None), "transform", None))
+    fixed = _fixed(transform_of(loader))
     if not _agrees([transform for transform in fixed if transform not in flattened(added)], recipe):
         raise InputError(
             f"The {engine_name} dataset's transforms give other images than those that the model stores. "

@@ -11,7 +11,7 @@ from monai.handlers.lr_schedule_handler import LrScheduleHandler
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from adstage.data.views import Views
+from adstage.data.views import Views, transform_of
 from adstage.handlers.batch import AugmentBatch
 from adstage.handlers.checkpoints import CHECKPOINT, Checkpoints
 from adstage.handlers.evaluator import ScanEvaluator
@@ -50,7 +50,7 @@ def describe_training(
     data_hash: str,
 ) -> dict[str, Any]:
     """A run's settings, for its report and MLflow, read from the parts that it really has."""
-    recipe, transforms = model.recipe, flattened(getattr(loader.dataset, "transform", None))
+    recipe, transforms = model.recipe, flattened(transform_of(loader))
     parts = {
         "loss": [loss],
         "optimizer": [optimizer],
