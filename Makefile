@@ -1,7 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 
-.PHONY: install demo test check label benchmark model
+.PHONY: install demo test check label benchmark model segmenter
 
 install: .venv/installed
 
@@ -41,10 +41,19 @@ benchmark: .venv/label .venv-peers/installed
 	$(BIN)/python benchmarks/run.py --data $(DATA) --peers .venv-peers/bin/python $(ONLY)
 
 # Retrain the shipped model.
+IMPAIRED := a Clinical Dementia Rating of 0.5 or more: very mild dementia or worse, as a clinician rated it, with no test for Alzheimer pathology
 model: .venv/installed
 	$(BIN)/adstage cv --data $(DATA)/oasis1/cohort.csv --model xfasnet --folds 5 --repeats 3 --development \
+		--meanings '{"control": "a Clinical Dementia Rating (CDR) of 0", "impaired": "$(IMPAIRED)"}' \
 		--scheduler local --threads 1 --out adstage_shipped
 	$(BIN)/adstage export --run adstage_shipped --out adstage_shipped/export --no-onnx
 	mkdir -p bundle/models
 	cp adstage_shipped/export/adstage_model/models/* bundle/models/
 	cp adstage_shipped/export/adstage_model/configs/metadata.json configs/
+
+# Retrain the segmenter, a network on each of two cores, and fit the reference and the rescans' bands with it.
+SEGMENTER := $(BIN)/python -m monai.bundle run --config_file configs/segmenter.json --data $(DATA) --out adstage_segmenter
+segmenter: .venv/installed
+	$(SEGMENTER) --part structures & structures=$$!; $(SEGMENTER) --part tissues && wait $$structures
+	cp adstage_segmenter/*.pt bundle/anatomy/
+	$(BIN)/python -m adstage.study.reference $(DATA) bundle/anatomy

@@ -11,7 +11,7 @@ from adstage.preprocess import correction
 from adstage.preprocess.geometry import correlation
 from adstage.preprocess.reading import read_volume
 from adstage.preprocess.template import GRID, template
-from adstage.report.scan import write_nifti
+from adstage.report.brains import write_nifti
 from adstage.workflow.runner import run
 from tools import Bench, Row, process, seconds
 

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import admission
+import anatomy
 import commands
 import importing
 import kernels
@@ -24,6 +25,8 @@ PARTS = {
     "scale": commands.scale,
     "import": importing.downloads,
     "fusion": training.fusion,
+    "anatomy": anatomy.accuracy,
+    "anatomy-cost": anatomy.cost,
     "gate": admission.margins,
     "gate-pictures": admission.pictures,
     "gate-cost": admission.cost,

@@ -12,10 +12,12 @@ from mlflow import MlflowClient
 from pydicom.dataset import FileDataset, FileMetaDataset
 from pydicom.uid import ExplicitVRLittleEndian, MRImageStorage, generate_uid
 
+from adstage.anatomy.volumes import Measurement
 from adstage.cli import main
 from adstage.cohort.scans import Scan
 from adstage.data.prepared import Prepared
 from adstage.data.views import Views
+from adstage.preprocess.cache import Entry
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -74,6 +76,17 @@ def views_of(images, numeric=None, splits=None):
         for n, views in enumerate(images)
     ]
     return Views(items, classes="ab", shape=images[0].shape[1:], numeric_features=numeric.shape[1])
+
+
+def measurement(volumes, *, name="scan", subject=None, sex="F", voxel_mm=1.0, space="native", cells=None, **numbers):
+    """A simulated one, as the cache would hold it."""
+    scan = Scan(name, subject or name, cells={"sex": sex, **(cells or {})}, numbers=numbers)
+    facts = {"volumes": volumes, "space": space, "quality": {"voxel_mm": voxel_mm}}
+    return Measurement(scan, entry=Entry(Path(), facts | {"affine": np.eye(4).tolist(), "shape": [9, 9, 9]}))
+
+
+def volumes(folder):
+    return pd.read_csv(folder / "volumes.csv", dtype={"scan": str, "subject": str}).set_index("scan")
 
 
 def edited(cohort, folder, change=lambda table: table):

@@ -8,8 +8,8 @@ from pydoc import locate
 from support import ROOT
 
 BASE = ["errors", "files", "host", "blueprint", "ledger", "notes", "machine"]
-PACKAGES = ["cohort", "preprocess", "features", "data", "networks", "model", "stats", "fitting", "explain", "handlers"]
-LAYERS = [*BASE, *PACKAGES, "report", "importers", "workflow", "study", "label", "api", "cli", "__main__"]
+PACKAGES = ["cohort", "preprocess", "anatomy", "features", "data", "networks", "model", "stats", "fitting", "explain"]
+LAYERS = [*BASE, *PACKAGES, "handlers", "report", "importers", "workflow", "study", "label", "api", "cli", "__main__"]
 PACKAGE = ROOT / "custom" / "adstage"
 CONFIGS = sorted((ROOT / "configs").glob("*.json"))
 

@@ -5,10 +5,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from adstage.api import InputError, Result, cross_validate, evaluate, predict, train
+    from adstage.api import InputError, Result, cross_validate, evaluate, measure, predict, train
 
-__all__ = ["InputError", "Result", "cross_validate", "evaluate", "predict", "train"]
-__version__ = "0.3.0"
+__all__ = ["InputError", "Result", "cross_validate", "evaluate", "measure", "predict", "train"]
+__version__ = "0.4.0"
 
 # MLflow reports usage to its makers unless told otherwise, and MONAI imports it.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")

@@ -13,7 +13,7 @@ from adstage.files import PathLike
 from adstage.workflow import runner
 from adstage.workflow.results import Result
 
-__all__ = ["InputError", "Result", "cross_validate", "evaluate", "predict", "train"]
+__all__ = ["InputError", "Result", "cross_validate", "evaluate", "measure", "predict", "train"]
 
 Input: TypeAlias = PathLike | SpatialImage | pd.DataFrame
 
@@ -30,7 +30,7 @@ def predict(
     Args:
         inputs: scans, folders, cohort tables or nibabel images, or a DataFrame with a cohort table's columns.
         run: a run, a study or an exported bundle; by default the shipped model.
-        out: a folder for the table, the maps and the reports. Without it, none is made.
+        out: a folder for the table, the maps, the volumes and the reports. Without it, none is made.
         options: any other key of inference.json, such as ``space="mni"``, and ``overlays``.
 
     Example:
@@ -41,9 +41,32 @@ def predict(
         "quiet": True,
         "strict": False,
         "explain": None if out else 0,
+        "measure": out is not None,
     }
     with tempfile.TemporaryDirectory() if out is None else nullcontext(out) as folder:
         return runner.run("inference", data=inputs, out=folder, **defaults | options)
+
+
+def measure(
+    inputs: Input | Iterable[Input],
+    run: PathLike | Result | None = None,
+    *,
+    out: PathLike | None = None,
+    **options: Any,
+) -> pd.DataFrame:
+    """Measure T1w scans, and return a table like volumes.csv. A scan that is refused has the reason as its ``status``.
+
+    Args:
+        inputs: as for ``predict``.
+        run: a model with its own reference for the centiles; by default they come from the shipped one.
+        out: a folder for the table, the segmentations and the reports. Without it, none is made.
+        options: any other key of measure.json, such as ``age`` and ``sex`` for one scan.
+
+    Example:
+        >>> adstage.measure("scan.nii.gz", age=74, sex="F")["hippocampus_left_centile"]
+    """
+    defaults: dict[str, Any] = {"run_dir": _folder_of(run), "quiet": True, "strict": False, "report": out is not None}
+    return runner.run("measure", data=inputs, out=out, **defaults | options)
 
 
 def train(data: PathLike | pd.DataFrame, *, out: PathLike = "adstage_run", **options: Any) -> Result:

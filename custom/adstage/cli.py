@@ -21,7 +21,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--run": {"dest": "run_dir", "metavar": "RUN", "help": "a run, study or exported bundle (default: shipped model)"},
     "--model": {"choices": ("xfasnet", "gscanet"), "help": "the 2D network (default) or the 3D one"},
     "--epochs": {"type": int, "help": "default: the recipe's"},
-    "--inputs": {"help": "any of t1,texture,fc,scores (default: what network and cohort share, without scores)"},
+    "--inputs": {"help": "any of t1,texture,fc,volumes,scores (default: of the first three, all that can be read)"},
     "--scores": {"help": "columns to use as scores (default: mmse,cdr_sb)"},
     "--classes": {"help": "from healthy to impaired; for cohort also to choose and merge: CN,MCI=EMCI+LMCI,AD"},
     "--visits": {"choices": ("baseline", "all"), "help": "each person's first scan (default), or every scan"},
@@ -32,6 +32,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "help": "train on other volumes than T1w, such as grey-matter; needs space mni",
     },
     "--trust": {"metavar": "NAME", "help": "let a model call this constructor, which can run any code"},
+    "--age": {"type": float, "help": "of one scan's person; otherwise from a table or the DICOM header"},
+    "--sex": {"type": str.upper, "choices": ("F", "M")},
+    "--reference": {"choices": ("shipped", "controls"), "help": "controls fits centiles on the first class"},
     "--seed": {"type": int, "help": "default: 0"},
     "--overlay": {"dest": "overlays", "action": "append", "metavar": "NAME", "help": "such as resnet, or a JSON file"},
     "--atlas": {"help": "the AAL atlas image, or the word download"},
@@ -74,7 +77,12 @@ COMMANDS = {  # the config or function that does the work, the options, and what
         "INPUT --out --space --scheduler --overlay",
         "align raw T1w scans, with quality control",
     ),
-    "train": ("train", f"{TRAINING} --split --trust", "train a model and test it on held-out people"),
+    "measure": (
+        "measure",
+        "INPUT --out --space --age --sex --run --scheduler --trust --overlay",
+        "segment T1w scans, and give volumes, centiles and change",
+    ),
+    "train": ("train", f"{TRAINING} --split --reference --trust", "train a model and test it on held-out people"),
     "evaluate": (
         "evaluate",
         "--data --run --out --visits --space --atlas --scheduler --trust --overlay",
@@ -82,19 +90,20 @@ COMMANDS = {  # the config or function that does the work, the options, and what
     ),
     "cv": (
         "study.cv:cross_validate",
-        f"{TRAINING} --folds --repeats --by-site --shuffle-labels --development",
+        f"{TRAINING} --reference --folds --repeats --by-site --shuffle-labels --development",
         "cross-validate, with baselines",
     ),
     "ablate": ("study.ablation:ablate", f"{TRAINING} --split --compare", "run the ablations and comparison networks"),
     "predict": (
         "inference",
-        "INPUT --run --out --space --atlas --scheduler --trust --overlay",
+        "INPUT --run --out --space --age --sex --atlas --scheduler --trust --overlay",
         "assess scans, with a report for each",
     ),
     "export": ("study.export:export", "--run --out --name --no-onnx --trust", "write a portable bundle, with ONNX"),
     "label": ("label.server:serve", "--studies --run --port --space --trust", "serve a model to MONAI Label clients"),
 }
-TAKE_CONFIG_KEYS = ("preprocess", "train", "evaluate", "cv", "ablate", "predict")
+TAKE_CONFIG_KEYS = ("preprocess", "measure", "train", "evaluate", "cv", "ablate", "predict")
+ON_SCANS = ("predict", "measure", "preprocess")
 ANY_KEY = "Any key of the config can be set too, as --key value or --key::inner value."
 TEXT_KEYS = ("init_from", "cache_dir")
 SLOW_TO_IMPORT = ("mlflow", "sklearn", "matplotlib.pyplot")
@@ -173,7 +182,7 @@ def _dispatch(words: Sequence[str] | None) -> None:
         raise InputError(f"There is no option {unknown[0]}. See adstage {command} --help.")
     options |= _config_keys(unknown)
     if words is None and command != "cohort":
-        _start_torch(plain_scans=command in ("predict", "preprocess") and not unknown and "overlays" not in options)
+        _start_torch(plain_scans=command in ON_SCANS and not unknown and "overlays" not in options)
     module, _, function = COMMANDS[command][0].partition(":")
     if function:
         getattr(import_module(f"adstage.{module}"), function)(**options)

@@ -35,6 +35,7 @@ _TRAINED = (
 FORMAT_1 = {  # what each command wrote before folders had a list, besides its report and its files for each scan
     "predict": ("predictions.csv",),
     "evaluate": _SCORED,
+    "measure": (),
     "preprocess": ("qc.csv",),
     "demo": ("demo_cohort/**/*", "demo_runs/**/*"),
     **dict.fromkeys(("train", "cv", "ablate"), _TRAINED),

@@ -11,11 +11,13 @@ import pandas as pd
 import pytest
 import requests
 from monailabel.client.client import MONAILabelClient, MONAILabelClientException
+from nilearn.datasets import MNI152_FILE_PATH
 
+from adstage.anatomy.segmenter import NUMBERS
 from adstage.errors import InputError
 from adstage.label.studies import Studies
 from adstage.preprocess.reading import read_volume
-from support import adstage, probabilities, save
+from support import adstage, probabilities, save, volumes
 
 
 def until(condition, seconds=200):
@@ -77,6 +79,7 @@ def test_both_tasks_give_the_probabilities_of_predict(client, studies, expected)
     assert {name: task["type"] for name, task in client.info()["models"].items()} == {
         "stage": "classification",
         "stage_map": "segmentation",
+        "anatomy": "segmentation",
     }
     assert "sim-002" in client.datastore()["objects"]
     result = json.loads(client.infer("stage", "sim-002", {})[1])
@@ -88,6 +91,28 @@ def test_both_tasks_give_the_probabilities_of_predict(client, studies, expected)
         assert mapped["probabilities"] == result["probabilities"]
         assert np.unique(segment.voxels).tolist() == [0, expected.loc["sim-002"].argmax() + 1]
         np.testing.assert_allclose(segment.affine, scan.affine, atol=1e-4)
+
+
+def test_the_anatomy_is_served_as_measure_writes_it_and_a_correction_is_kept_apart(client, studies, tmp_path):
+    scan = shutil.copy(MNI152_FILE_PATH, tmp_path / "template.nii.gz")
+    client.upload_image(str(scan), "template")
+    try:
+        path, result = client.infer("anatomy", "template", {"result_extension": ".nrrd"})
+        adstage("measure", studies / "template.nii.gz", "--out", tmp_path / "out")
+        written = nib.load(tmp_path / "out" / "segmentations" / "template.nii.gz")
+        served = read_volume(type(studies)(path))
+        np.testing.assert_allclose(served.affine, written.affine, atol=1e-4)
+        assert list(result["label_names"].values()) == list(range(1, 9))
+        for name, value in result["label_names"].items():
+            assert np.array_equal(served.voxels == value, np.asarray(written.dataobj) == NUMBERS[name])
+            assert result["volumes_mm3"][name] == volumes(tmp_path / "out")[f"{name}_mm3"].item()
+        segments = [{"name": name, "idx": value} for name, value in result["label_names"].items()]
+        client.save_label("template", path, params={"label_info": segments})
+        assert list(client.datastore()["objects"]["template"]["labels"]) == ["anatomy"]
+    finally:
+        (studies / "template.nii.gz").unlink()
+    with pytest.raises(MONAILabelClientException, match="cannot be measured: its slices are 4"):
+        client.infer("anatomy", "sim-002", {})
 
 
 def test_the_most_uncertain_scan_is_next_until_it_is_labelled(client, expected, tmp_path):

@@ -1,5 +1,6 @@
 """Sorting DICOM files into series and studies by their headers. No id or date read here reaches an output."""
 
+import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -106,6 +107,33 @@ def _sorted(headers: Iterable[tuple[Path, dict[str, Any]]]) -> list[Series]:
             if {"P", "PHASE"} & set(series.header["ImageType"]):  # some scanners keep magnitude and phase together
                 series.header.update(header)
     return list(found.values())
+
+
+def _person(source: Any) -> dict[str, str]:
+    import pydicom
+
+    file = pydicom.dcmread(source, stop_before_pixels=True, force=True, specific_tags=["PatientAge", "PatientSex"])
+    years = re.fullmatch(r"0*([1-9]\d?|1[01]\d)Y?", str(file.get("PatientAge", "")).strip())  # anonymisers write 000Y
+    sex = str(file.get("PatientSex", "")).strip().upper()
+    return ({"age": years[1]} if years else {}) | ({"sex": sex} if sex in ("F", "M") else {})
+
+
+def age_and_sex(path: Path) -> dict[str, str]:
+    """What a sample of the headers in a file, folder or zip agree on. A birth date is not read: it is often made up."""
+    stated: list[dict[str, str]] = []
+    with suppress(ScanError), one_scan():
+        if path.suffix.lower() == ".zip":
+            with zipfile.ZipFile(path) as archive:
+                members = _sample([member for member in archive.infolist() if not member.is_dir()])
+                stated = [
+                    _person(archive.open(own)) for own in members if _starts_as_dicom(archive.open(own).read(132))
+                ]
+        else:
+            folder = path.parent if path.name.upper() == "DICOMDIR" else path
+            files = _sample(sorted(file for file in folder.rglob("*") if file.is_file())) if folder.is_dir() else [path]
+            stated = [_person(file) for file in files if is_dicom(file)]
+    facts = {fact for header in stated for fact in header.items()}
+    return {name: text for name, text in facts if sum(name == other for other, _ in facts) == 1}
 
 
 def sort_files(files: Iterable[Path]) -> list[Series]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from nibabel.affines import voxel_sizes
 
+from adstage.anatomy.volumes import Measurement
 from adstage.cohort.scans import Scan
 from adstage.preprocess.cache import Entry
 
@@ -21,6 +22,8 @@ class Prepared:
     image: Entry | None = None
     functional: Entry | None = None
     numeric: list[float] = field(default_factory=list)
+    measured: Measurement | None = None  # within the recipe's region
+    volumes: list[float] = field(default_factory=list)  # the recipe's, for the baselines
 
     @property
     def views(self) -> int:

@@ -23,11 +23,20 @@ VIEWS_AT_ONCE, BLUR_CELLS, BLUR_VOXELS = 32, 0.6, 2.0
 
 @dataclass(frozen=True)
 class Explanation:
-    """``maps`` has one map a view, from 0 to 1 over the scan. The shares of each kind of input sum to 1."""
+    """``evidence`` has one map a view, from -1 (against the class) to 1 over the scan.
 
-    maps: Tensor
+    The shares of each kind of input sum to 1. ``members`` holds each member's own probabilities.
+    """
+
+    evidence: Tensor
     channel_shares: np.ndarray
     numeric_shares: np.ndarray
+    members: np.ndarray
+
+    @property
+    def maps(self) -> Tensor:
+        """The evidence for the class alone, from 0 to 1."""
+        return self.evidence.clamp(min=0) / self.evidence.max().clamp(min=1e-30)
 
 
 def _layers(network: Any) -> list[nn.Module]:
@@ -55,7 +64,7 @@ def _watching(classifier: Classifier) -> Iterator[dict[int, Tensor]]:
         return keep
 
     hooks = [layer.register_forward_hook(keeper(n)) for n, m in enumerate(members) for layer in _layers(m.network)]
-    hooks.append(classifier.register_forward_pre_hook(lambda *_: seen.clear()))
+    hooks.append(members[0].register_forward_pre_hook(lambda *_: seen.clear()))
     try:
         yield seen
     finally:
@@ -123,10 +132,12 @@ def explain(classifier: Classifier, views: Tensor, numeric: Tensor, target: int)
     """
     members = classifier.eval().each_member()
     maps, channels, numbers = [], views.new_zeros(views.shape[1]), torch.zeros_like(numeric)
+    each_logits = []
     with _watching(classifier) as seen:
         for part in views.split(VIEWS_AT_ONCE):
             image, values = part.clone().requires_grad_(), numeric.clone().requires_grad_()
-            logits = classifier(image, values.expand(len(image), -1))
+            each_logits.append(classifier.each_logits(image, values.expand(len(image), -1)))
+            logits = each_logits[-1].mean(0)
             wanted = [image, values, *seen.values()]
             slopes = torch.autograd.grad((logits[:, target] - logits.mean(1)).sum(), wanted, materialize_grads=True)
             channels += (slopes[0] * part).abs().transpose(0, 1).flatten(1).sum(1)
@@ -139,11 +150,12 @@ def explain(classifier: Classifier, views: Tensor, numeric: Tensor, target: int)
                 heat += _spread(
                     cells, part.shape[2:], getattr(members[0].network, "stem_stride", 0), classifier.min_side
                 )
-            maps.append(heat.clamp(min=0).cpu())
+            maps.append(heat.cpu())
     heat = torch.cat(maps)
     centre = torch.stack([member.mean for member in members]).mean(0)
     moved = (numbers * (numeric - centre)).abs().nan_to_num()
-    return Explanation(heat / heat.max().clamp(min=1e-30), _shares(channels), _shares(moved))
+    opinions = torch.cat(each_logits, dim=1).detach().mean(1).softmax(1).cpu().numpy()
+    return Explanation(heat / heat.abs().max().clamp(min=1e-30), _shares(channels), _shares(moved), opinions)
 
 
 def _untransformed(heat: Tensor, image: Tensor, shape: Sequence[int]) -> Tensor:
@@ -160,5 +172,5 @@ def explain_scan(classifier: Classifier, views: Views, scan: int, target: int) -
     found = explain(
         classifier, torch.stack(list(map(plain, images))).to(device), views.numeric[scan].to(device), target
     )
-    maps = [_untransformed(heat, image, views.shape[1:]) for heat, image in zip(found.maps, images, strict=True)]
-    return replace(found, maps=torch.stack(maps))
+    maps = [_untransformed(heat, image, views.shape[1:]) for heat, image in zip(found.evidence, images, strict=True)]
+    return replace(found, evidence=torch.stack(maps))

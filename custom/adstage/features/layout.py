@@ -68,13 +68,13 @@ class Layout:
             views = torch.cat([views[:, :, : self.hemisphere].flip(2), views[:, :, -self.hemisphere :]])
         return views if self.axis is None else views.movedim(2 + self.axis, 1).flatten(0, 1)
 
-    def paste(self, maps: Tensor) -> Volume:
-        """From one map a view back to template space."""
+    def paste(self, maps: Tensor, between: float = 0.0) -> Volume:
+        """From one map a view back to template space, with a value for what lies ``between`` two hemispheres."""
         if self.axis is not None:
             maps = maps.unflatten(0, (2 if self.hemisphere else 1, -1)).movedim(1, 1 + self.axis)
         if not self.hemisphere:
             return Volume(maps[0], self.region.affine)
-        whole = maps.new_zeros(self.region.shape)
+        whole = maps.new_full(self.region.shape, between)
         whole[: self.hemisphere], whole[-self.hemisphere :] = maps[0].flip(0), maps[1]
         return Volume(whole, self.region.affine)
 

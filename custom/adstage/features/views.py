@@ -71,14 +71,18 @@ def normalised_brain(aligned: Aligned, layout: Layout) -> Volume:
 def volume_views(
     aligned: Aligned, layout: Layout, *, t1: bool, texture: dict[str, Any] | None
 ) -> dict[str, np.ndarray]:
-    """``views`` for the network, and a coarse ``sketch`` for the leak audit and the voxel baseline."""
+    """``views`` for the network, and a coarse ``sketch`` for the leak audit and the voxel baseline.
+
+    For a model that reads only volumes, there is one view without channels.
+    """
     brain = normalised_brain(aligned, layout)
-    channels = [brain.data[None]] if t1 else []
+    channels = [brain.data[None][: int(t1)]]
     if texture is not None:
         channels.append(TextureMaps(**texture)(brain.data, brain_depth().on(brain.grid).data > 0.1))
     spacing = (np.prod(brain.grid.spacing * brain.grid.shape) / SKETCH_VOXELS) ** (1 / 3)
     sketch = brain.smoothed(spacing / 3).coarser(spacing).data[None]
-    return {"views": layout.cut(torch.cat(channels).half()).numpy(), "sketch": sketch.half().numpy()}
+    views = layout.cut(torch.cat(channels).half()).numpy()
+    return {"views": views if views.size else views[:1], "sketch": sketch.half().numpy()}
 
 
 def picture_views(paths: Sequence[Path], layout: Layout) -> dict[str, np.ndarray]:

@@ -10,7 +10,7 @@ from monailabel.tasks.activelearning.random import Random
 from adstage import __version__
 from adstage.errors import InputError
 from adstage.label.studies import Studies
-from adstage.label.tasks import FineTune, MostUncertain, Stage, StageMap
+from adstage.label.tasks import Anatomy, FineTune, MostUncertain, Stage, StageMap
 from adstage.model.store import open_model
 
 
@@ -27,7 +27,8 @@ class AdstageApp(MONAILabelApp):
 
     def init_infers(self) -> dict[str, Any]:
         tasks = {"stage": Stage} | ({"stage_map": StageMap} if self.model.recipe.layout.affine else {})
-        return {name: task(self.model, self.datastore()) for name, task in tasks.items()}
+        staging = {name: task(self.model, self.datastore()) for name, task in tasks.items()}
+        return staging | {"anatomy": Anatomy(self.datastore())}
 
     def init_trainers(self) -> dict[str, Any]:
         return {"stage": FineTune(self.model, Path(self.studies))}

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from monailabel.datastore.local import DataModel, ImageLabelModel, LocalDatastore
 
+from adstage.anatomy.segmenter import NUMBERS
 from adstage.cohort.cohort import find_scans
 from adstage.cohort.discovery import find_images
 from adstage.cohort.scans import PICTURES, VOLUMES, Scan, is_picture, stem, unique_names
@@ -22,6 +23,7 @@ from adstage.preprocess.cache import content_hash, parts_of
 from adstage.preprocess.reading import read_picture, read_volume
 
 OWN_FOLDERS = ("labels", "candidates")
+SEGMENTS = {name: number for number, name in enumerate(NUMBERS, 1)}  # 3D Slicer matches names to values by position
 NESTED = "/"  # starts the stored "ending" of a scan in a subfolder, which is then its path from the studies folder
 
 
@@ -146,18 +148,26 @@ class Studies(LocalDatastore):
     def remove_image(self, image_id: str) -> None:
         raise InputError("The server does not delete scans. Remove the file from the studies folder instead.")
 
-    def _stated_stage(self, path: Path, info: dict[str, Any]) -> object:
+    def _stated(self, path: Path, info: dict[str, Any]) -> list[object]:
+        """The stage that a label names, or the names of its segments that are not empty."""
         if stated := info.get("label") or info.get("stage"):
-            return stated
+            return [stated]
         if path.suffix == ".json":
             content = json.loads(path.read_text(errors="replace"))
-            return content.get("label") if isinstance(content, dict) else content
+            return [content.get("label") if isinstance(content, dict) else content]
         check_inside(path, self.uploads)
         painted = [int(value) for value in np.unique(read_volume(path).voxels) if value]
-        if len(painted) != 1:
-            raise InputError(f"The label has {len(painted)} segments. Keep only the one named after the stage.")
         named = {segment.get("idx"): segment.get("name") for segment in info.get("label_info", [])}
-        return (named or dict(enumerate(self.classes, 1))).get(painted[0], painted[0])
+        is_anatomy = len(painted) > len(self.classes)
+        named = named or dict(enumerate(SEGMENTS if is_anatomy else self.classes, 1))
+        return [named.get(value, value) for value in painted]
+
+    def _stage(self, stated: list[object]) -> str:
+        if len(stated) != 1:
+            raise InputError(f"The label has {len(stated)} segments. Keep only the one named after the stage.")
+        if not (stage := {name.lower(): name for name in self.classes}.get(str(stated[0]).lower())):
+            raise InputError(f"The label is {stated[0]!r}, but the stages are {', '.join(self.classes)}.")
+        return stage
 
     def _reserve_label(self, image_id: str, tag: str, ending: str) -> None:
         """Only a label that was submitted to the server, which a stored stage also shows, is replaced or deleted."""
@@ -168,16 +178,21 @@ class Studies(LocalDatastore):
         ledger.record(name)
 
     def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
-        """A final label must give one stage: by name, or as the only segment that is not empty."""
+        """A final label must give one stage: by name, or as the only segment that is not empty.
+
+        The anatomy's segments do not count. If they are all that there is, they are kept under the tag ``anatomy``.
+        """
         self.path_of(image_id)
         if image_id not in self._datastore.objects:
             raise InputError(f"There is no image {image_id!r} in the studies folder.")
         _plain_name("tag", label_tag)
         if label_tag == "final":
-            stated = self._stated_stage(Path(label_filename), label_info)
-            if not (stage := {name.lower(): name for name in self.classes}.get(str(stated).lower())):
-                raise InputError(f"The label is {stated!r}, but the stages are {', '.join(self.classes)}.")
-            label_info = label_info | {"stage": stage}
+            stated = self._stated(Path(label_filename), label_info)
+            stages = [name for name in stated if str(name) not in SEGMENTS]
+            if stated and not stages:
+                label_tag = "anatomy"
+            else:
+                label_info = label_info | {"stage": self._stage(stages)}
         self._reserve_label(image_id, label_tag, self._to_id(Path(label_filename).name)[1])
         self._datastore.objects[image_id].image.info["content"] = content_hash([self.path_of(image_id)])
         return super().save_label(image_id, label_filename, label_tag, label_info)

@@ -17,14 +17,15 @@ from monailabel.interfaces.tasks.strategy import Strategy
 from monailabel.interfaces.tasks.train import TrainTask
 from scipy.stats import entropy
 
+from adstage.anatomy.segmenter import NUMBERS
 from adstage.cohort.cohort import Cohort
 from adstage.cohort.scans import Scan
 from adstage.data.prepared import Prepared
 from adstage.errors import InputError
 from adstage.files import read_json, write_csv
-from adstage.label.studies import Studies
+from adstage.label.studies import SEGMENTS, Studies
 from adstage.model.store import Model
-from adstage.report.scan import write_nifti
+from adstage.report.brains import write_nifti
 from adstage.workflow.runner import configured, run
 
 REGION_THRESHOLD = 0.5  # of the map's peak
@@ -38,12 +39,27 @@ def assess(model: Model, scans: Sequence[Scan], maps_into: str | None = None) ->
         "cohort": Cohort(list(scans)),
         "out": maps_into,
         "reports::pages": False,
+        "measure": False,
     }
     options["trust"] = list(model.doubts)  # they were checked when the server started
     with _ONE_AT_A_TIME, configured("inference", options | {"explain": None if maps_into else 0}) as workflow:
         get = workflow.parser.get_parsed_content
         get("evaluator").run()
         return get("prepared"), get("evaluator").scores.probabilities
+
+
+def _segments_file(segments: np.ndarray, affine: np.ndarray, request: dict[str, Any]) -> str:
+    """A temporary file in the format that the client asked for."""
+    ending = ".nrrd" if str(request.get("result_extension", "")).endswith(".nrrd") else ".nii.gz"
+    handle, path = tempfile.mkstemp(ending)
+    os.close(handle)
+    if ending == ".nrrd":
+        lps = np.diag([-1, -1, 1]) @ affine[:3]
+        header = {"space": "left-posterior-superior", "space directions": lps[:, :3].T, "space origin": lps[:, 3]}
+        nrrd.write(path, segments, header, compression_level=1)
+    else:
+        write_nifti(Path(path), segments, affine)
+    return path
 
 
 class Stage(InferTask):
@@ -85,16 +101,30 @@ class StageMap(Stage):
             heat = nib.Nifti1Image.from_filename(file)
             values = np.array(heat.dataobj)
         region = (values > REGION_THRESHOLD * values.max()).astype(np.uint8) * (result["prediction"][0]["idx"] + 1)
-        ending = ".nrrd" if str(request.get("result_extension", "")).endswith(".nrrd") else ".nii.gz"
-        handle, path = tempfile.mkstemp(ending)
-        os.close(handle)
-        if ending == ".nrrd":
-            lps = np.diag([-1, -1, 1]) @ heat.affine[:3]
-            header = {"space": "left-posterior-superior", "space directions": lps[:, :3].T, "space origin": lps[:, 3]}
-            nrrd.write(path, region, header, compression_level=1)
-        else:
-            write_nifti(Path(path), region, heat.affine)
-        return path, result | {"label_names": self.labels}
+        return _segments_file(region, heat.affine, request), result | {"label_names": self.labels}
+
+
+class Anatomy(InferTask):
+    """Each side's hippocampus, amygdala, temporal horn and lateral ventricle, with their volumes."""
+
+    def __init__(self, studies: Studies) -> None:
+        super().__init__(InferType.SEGMENTATION, SEGMENTS, 3, self.__doc__)
+        self.studies = studies
+
+    def is_valid(self) -> bool:
+        return True
+
+    def __call__(self, request: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
+        scan = self.studies.scan(str(request["image"]), self.studies.described())
+        with _ONE_AT_A_TIME, configured("measure", {}) as workflow:
+            measured = workflow.parser.get_parsed_content("result::measure")(scan)
+        if measured.status != "ok":
+            raise InputError(f"The scan cannot be measured: {measured.status}.")
+        labels, renumbered = measured.labels(), np.zeros(256, np.uint8)
+        renumbered[[NUMBERS[name] for name in SEGMENTS]] = list(SEGMENTS.values())
+        volumes = {name: round(size, 1) for name, size in measured.volumes.items()}
+        result = {"label_names": self.labels, "volumes_mm3": volumes, "warnings": measured.warnings}
+        return _segments_file(renumbered[labels.data.numpy()], labels.affine, request), result
 
 
 class MostUncertain(Strategy):

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from monai.transforms.transform import Transform
 
+from adstage.anatomy.volumes import MeasureScan
 from adstage.cohort.scans import Scan
 from adstage.data.prepared import Prepared
 from adstage.errors import ScanError, one_line, one_scan
 from adstage.features.connectivity import connectivity
 from adstage.features.views import T1W, admitted, picture_views, volume_views
+from adstage.features.volumes import volume_features
 from adstage.files import PathLike
 from adstage.machine import parallel_map
 from adstage.model.recipe import Recipe
@@ -22,7 +24,7 @@ from adstage.preprocess.atlas import find_atlas
 from adstage.preprocess.background import with_dark_background
 from adstage.preprocess.bold import BoldSettings
 from adstage.preprocess.cache import Cache, Computed, Entry, content_hash, stamp
-from adstage.preprocess.t1 import Aligned, aligned_image, aligned_t1
+from adstage.preprocess.t1 import Aligned, aligned_image, aligned_t1, field_of
 
 
 class PrepareScan(Transform):
@@ -31,6 +33,7 @@ class PrepareScan(Transform):
     Args:
         atlas: the AAL image, or the word ``download``.
         scheduler: a Dask address or ``local``, over which ``each`` spreads its scans.
+        for_baselines: measure the recipe's volumes even where they are not inputs.
     """
 
     def __init__(
@@ -41,9 +44,12 @@ class PrepareScan(Transform):
         atlas: PathLike | None = None,
         device: torch.device | str = "cpu",
         scheduler: str | None = None,
+        for_baselines: bool = False,
     ) -> None:
         self.recipe, self.device, self.scheduler = recipe, device, scheduler
         self.cache, self.atlas = Cache(cache_dir), find_atlas(atlas)
+        self.measure = MeasureScan(self.cache, device)
+        self.measures = bool(recipe.volumes) and (for_baselines or recipe.own_reference or "volumes" in recipe.inputs)
 
     def aligned(self, scan: Scan) -> Aligned:
         if self.recipe.image_kind != T1W:
@@ -77,14 +83,32 @@ class PrepareScan(Transform):
         key = (stamp(scan.images), scan.space, recipe.image_kind, recipe.t1_steps, vars(recipe.layout), t1, texture)
         return self.cache.get(("views", key), compute)
 
+    def _measure(self, item: Prepared) -> None:
+        """A volume that failed is not imputed: the mean would hide the very atrophy that made it fail."""
+        region = self.recipe.measured_region
+        if (
+            region
+            and item.image
+            and np.allclose(field_of(item.image.facts).canonical().corners, region.corners, atol=0.01)
+        ):
+            region = None  # the scan is that slab, and its report needs the same measurement
+        item.measured = self.measure(item.scan, region)
+        item.volumes = volume_features(item.measured, self.recipe.volumes)
+        if "volumes" in self.recipe.inputs and item.image is not None:
+            if item.measured.status != "ok":
+                raise ScanError(item.measured.status)
+            item.warnings += item.measured.facts["doubts"]
+
     def _fill(self, item: Prepared) -> None:
         scan, recipe = item.scan, self.recipe
-        if recipe.channel_names and scan.images:
+        if recipe.layout.shape and scan.images:
             item.image = self._image(scan)
             item.warnings += item.image.facts["warnings"]
-        elif recipe.channel_names:
+        elif recipe.layout.shape:
             item.missing.append("a T1w")
             item.warnings.append("no T1w")
+        if self.measures:
+            self._measure(item)
         if "fc" in recipe.inputs:
             settings = BoldSettings(**recipe.bold)
             try:
@@ -97,6 +121,7 @@ class PrepareScan(Transform):
                 item.missing.append("functional data")
                 item.warnings.append(f"no functional input: {one_line(error)}")
         values = scan.numbers | (item.functional.facts["measures"] if item.functional else {})
+        values |= dict(zip(recipe.volume_names, item.volumes, strict=False))
         item.numeric = [values.get(name, math.nan) for name in recipe.numeric_names]
         for name in recipe.scores:
             if name not in scan.numbers:

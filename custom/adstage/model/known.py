@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from adstage.anatomy.reference import Reference
 from adstage.cohort.cohort import RANGES, SEXES
 from adstage.cohort.scans import Scan
 from adstage.errors import some
@@ -61,17 +62,23 @@ class Known:
         sex_coding: how the cohort wrote sex, since 1 means male in one table and female in the next.
         voxel_mm: the longest voxel side that a volume given in template space may have.
         likeness: the summary of pictures, or of volumes of another kind than T1w.
+        reference: for centiles, where the model has its own.
+        segmenter: the version of the one that measured its inputs.
     """
 
     ranges: dict[str, list[float]] = field(default_factory=dict)
     sex_coding: str = ""
     voxel_mm: float = 0.0
     likeness: Likeness | None = None
+    reference: Reference | None = None
+    segmenter: str = ""
 
     @classmethod
     def read(cls, stored: Mapping[str, Any]) -> "Known":
         ranges = {name: [float(low), float(high)] for name, (low, high) in stored["ranges"].items()}
-        return cls(**{**stored, "ranges": ranges, "likeness": stored["likeness"] and Likeness(**stored["likeness"])})
+        likeness, reference = stored["likeness"], stored.get("reference")
+        parts = {"likeness": likeness and Likeness(**likeness), "reference": reference and Reference(**reference)}
+        return cls(**{**stored, "ranges": ranges, **parts})
 
     def widened(self, earlier: "Known") -> "Known":
         """With what a model knew before it was fine-tuned."""
@@ -79,7 +86,8 @@ class Known:
         for name in earlier.ranges.keys() & self.ranges.keys():
             ends = earlier.ranges[name] + self.ranges[name]
             ranges[name] = [min(ends), max(ends)]
-        return replace(self, ranges=ranges, voxel_mm=max(self.voxel_mm, earlier.voxel_mm))
+        voxel_mm, reference = max(self.voxel_mm, earlier.voxel_mm), self.reference or earlier.reference
+        return replace(self, ranges=ranges, voxel_mm=voxel_mm, reference=reference)
 
     def outside(self, name: str, value: float) -> bool:
         return name in self.ranges and _beyond(value, *self.ranges[name]) > 0

@@ -4,7 +4,7 @@ import io
 import math
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +32,7 @@ class People:
     numbers: np.ndarray
     sketches: np.ndarray
     sketch_of: np.ndarray
+    volumes: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # runs before format 4 have none
 
     @classmethod
     def of(cls, items: Sequence[Prepared], columns: Sequence[str]) -> "People":
@@ -44,6 +45,7 @@ class People:
             np.array([[item.scan.numbers.get(name, np.nan) for name in columns] for item in items]),
             np.concatenate(list(sketches.values())) if sketches else np.zeros((0, 0), np.float16),
             np.repeat(list(sketches), [len(sketch) for sketch in sketches.values()]).astype(int),
+            np.array([item.volumes for item in items]),
         )
 
     @classmethod
@@ -73,6 +75,9 @@ class People:
             ),
             np.concatenate(sketches),
             np.concatenate([self.sketch_of, other.sketch_of + len(self.subject)]),
+            pd.concat([pd.DataFrame(own.volumes).reindex(range(len(own.subject))) for own in (self, other)]).to_numpy(
+                float
+            ),
         )
 
     def voxels(self) -> np.ndarray:

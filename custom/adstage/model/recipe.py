@@ -17,8 +17,9 @@ from adstage.features.layout import Layout
 from adstage.features.views import T1W, TEXTURES
 from adstage.model.known import Known
 from adstage.networks.tissue import TISSUES
+from adstage.preprocess.geometry import Grid
 
-INPUTS = ("t1", "texture", "fc", "scores")
+INPUTS = ("t1", "texture", "fc", "volumes", "scores")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Recipe:
     split: str = "person"
     simulated: bool = False
     image_kind: str = T1W
+    volumes: list[str] = field(default_factory=list)  # what is measured, for the baselines and perhaps as inputs
+    own_reference: bool = False  # whether centiles come from its training controls
+    meanings: dict[str, str] = field(default_factory=dict)  # of the classes, for reports
     known: Known = field(default_factory=Known)  # learned once the people are split
 
     @property
@@ -102,8 +106,21 @@ class Recipe:
         return [*GLOBAL_MEASURES, *NODAL_MEASURES] if self.nodal else list(GLOBAL_MEASURES)
 
     @property
+    def volume_names(self) -> list[str]:
+        return [f"{name.replace('_', ' ')} volume" for name in self.volumes] if "volumes" in self.inputs else []
+
+    @property
     def numeric_names(self) -> list[str]:
-        return self.graph_names + self.scores
+        return self.graph_names + self.volume_names + self.scores
+
+    @property
+    def reads_t1w_volumes(self) -> bool:
+        return self.layout.affine is not None and self.image_kind == T1W
+
+    @property
+    def measured_region(self) -> Grid | None:
+        """A model of slabs measures only that slab of any scan."""
+        return self.layout.grid if self.kind == "partial" else None
 
     def views(self, items: Sequence[Prepared], *, graded: bool = False) -> Views:
         """The samples of these scans, before ``transform``. Only training has ``graded`` targets."""

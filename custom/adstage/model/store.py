@@ -26,7 +26,7 @@ from adstage.networks.precision import on_device
 from adstage.networks.xfasnet import fold_repvgg
 from adstage.preprocess import transforms
 
-FORMAT = 3
+FORMAT = 4
 
 
 @dataclass(frozen=True)

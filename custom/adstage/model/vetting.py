@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from adstage.anatomy import segmenter
+from adstage.anatomy.reference import Reference
 from adstage.data.prepared import Prepared
 from adstage.errors import ScanError, one_line, some
 from adstage.features.views import T1W
@@ -25,10 +27,17 @@ def learn(items: Sequence[Prepared], recipe: Recipe, earlier: Known | None = Non
             if name != "sex" or sex_coding(scan) == coding:
                 columns[name].append(scan.numbers[name])
     ranges = {name: range_of(name, values) for name, values in columns.items() if values}
-    for index, name in enumerate(recipe.graph_names):
+    for index, name in enumerate(recipe.graph_names + recipe.volume_names):
         if values := [item.numeric[index] for item in items if math.isfinite(item.numeric[index])]:
             ranges[name] = [min(values), max(values)]
     known = Known(ranges, coding if "sex" in recipe.scores else "")
+    if recipe.volume_names:
+        known = replace(known, segmenter=segmenter.version())
+    if recipe.own_reference:
+        controls = [item.measured for item in items if item.measured and item.scan.label == recipe.classes[0]]
+        known = replace(
+            known, reference=Reference.fit(controls, f"the training people of the class {recipe.classes[0]}")
+        )
     imaged = [item for item in items if item.image]
     if imaged and recipe.kind != "pictures":
         known = replace(known, voxel_mm=max(TOO_THICK_MM, float(np.median([item.voxel_mm for item in imaged]))))
@@ -56,8 +65,11 @@ def _with_usable_numbers(item: Prepared, recipe: Recipe) -> Prepared:
     numbers = {name: value for name, value in scan.numbers.items() if name not in dropped}
     values = dict(zip(recipe.numeric_names, item.numeric, strict=True))
     warnings = [*known.doubts(numbers, recipe.scores), *item.warnings, *dropped.values()]
-    if unusual := [name for name in recipe.graph_names if known.outside(name, values[name])]:
-        warnings.append(f"graph measures outside the training range: {some(unusual, 3)}")
+    for kind, names in {"graph measures": recipe.graph_names, "volumes": recipe.volume_names}.items():
+        if unusual := [name for name in names if known.outside(name, values[name])]:
+            warnings.append(f"{kind} outside the training range: {some(unusual, 3)}")
+    if known.segmenter and known.segmenter != segmenter.version():
+        warnings.append("the model learned from another segmenter's volumes")
     numeric = [math.nan if name in dropped else value for name, value in values.items()]
     if item.image is None and all(map(math.isnan, numeric)):
         raise ScanError("; ".join(warnings))

@@ -105,8 +105,12 @@ class Classifier(nn.Module):
             image = F.pad(image, [pad for side in image.shape[:1:-1] for pad in (0, max(self.min_side - side, 0))])
         return image
 
+    def each_logits(self, image: Tensor, numeric: Tensor) -> Tensor:
+        """As (members, views, classes)."""
+        image = self.channels(image)
+        return torch.stack([member(image, numeric) for member in self.members])
+
     def forward(self, image: Tensor, numeric: Tensor | None = None) -> Tensor:
         if numeric is None:
             numeric = image.new_full((image.shape[0], self.numeric_features), torch.nan)
-        image = self.channels(image)
-        return torch.stack([member(image, numeric) for member in self.members]).mean(0)
+        return self.each_logits(image, numeric).mean(0)

@@ -47,6 +47,10 @@ class XFASNet(nn.Module):
         super().__init__()
         if variant not in VARIANTS:
             raise ValueError(f"variant is {variant!r}; choose one of {', '.join(VARIANTS)}.")
+        self.num_classes = num_classes
+        if not in_channels:  # the classifier's numeric inputs are then all that there is
+            self.features: nn.Module | None = None
+            return
         kernels, fusion, attention = VARIANTS[variant]
         self.paths = nn.ModuleList(ScalePath(in_channels, width, kernel=k, stride=stride) for k in kernels)
         self.stem_end, self.stem_stride = 0, stride  # the stem's last layer in `features`
@@ -70,6 +74,8 @@ class XFASNet(nn.Module):
         nn.init.constant_(self.head[5].get_parameter("bias"), -threshold)
 
     def forward(self, image: Tensor) -> Tensor:
+        if self.features is None:
+            return image.new_zeros(len(image), self.num_classes)
         return self.head(self.features(torch.cat([path(image) for path in self.paths], dim=1)))
 
 

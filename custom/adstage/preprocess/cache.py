@@ -21,7 +21,13 @@ from adstage.cohort.scans import PICTURES, VOLUMES
 from adstage.errors import InputError, one_line
 from adstage.files import PathLike, as_path, digest, home, read_json
 
-COMPUTING_CODE = ("preprocess/*.py", "features/*.py", "model/inputs.py", "cohort/*.py")
+COMPUTING_CODE = (
+    "cohort/*.py",
+    "preprocess/*.py",
+    *(f"anatomy/{name}.py" for name in ("hemispheres", "segmenter", "coverage", "plausibility", "volumes")),
+    "features/*.py",
+    "model/inputs.py",
+)
 Computed = tuple[dict[str, np.ndarray], dict[str, Any]]
 
 

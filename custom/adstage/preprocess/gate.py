@@ -7,7 +7,7 @@ nearest real scan.
 import numpy as np
 
 from adstage.errors import ScanError
-from adstage.preprocess.evidence import examine
+from adstage.preprocess.evidence import Evidence, examine
 from adstage.preprocess.geometry import Grid, Volume
 
 MIN_FIT, MIN_INNER_FIT, SURE_INNER_FIT, MAX_MISPLACEMENT = 0.5, 0.25, 0.45, 0.11
@@ -50,12 +50,21 @@ def _missing(points: np.ndarray) -> str:
     return f"brain tissue is missing or out of place near MNI ({x}, {y}, {z}), as after surgery or defacing"
 
 
-def admit(brain: Volume, field: Grid, region: Grid | None = None) -> tuple[dict[str, float], list[str]]:
-    """The figures and warnings of a T1w. Raises ScanError for anything else, and for a gap in a model's ``region``."""
+def verified(brain: Volume, field: Grid) -> Evidence:
+    """The evidence that this is an aligned T1w. Raises ScanError for anything else."""
     evidence = examine(brain, field)
     if reason := objection(evidence.figures):
         raise ScanError(reason)
-    gaps = evidence.gaps
-    if region is not None and len(hit := gaps[region.contains(gaps)]):
+    return evidence
+
+
+def gap_warnings(evidence: Evidence) -> list[str]:
+    return [_missing(evidence.gaps)] if len(evidence.gaps) else []
+
+
+def admit(brain: Volume, field: Grid, region: Grid | None = None) -> tuple[dict[str, float], list[str]]:
+    """The figures and warnings of a T1w. Raises ScanError for anything else, and for a gap in a model's ``region``."""
+    evidence = verified(brain, field)
+    if region is not None and len(hit := evidence.gaps[region.contains(evidence.gaps)]):
         raise ScanError(f"in the model's region, {_missing(hit)}")
-    return evidence.figures, [_missing(gaps)] if len(gaps) else []
+    return evidence.figures, gap_warnings(evidence)

@@ -1,6 +1,7 @@
 """A report is a title, notes and sections, rendered into one self-contained page with all text escaped."""
 
 import base64
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -48,9 +49,17 @@ class Section:
 
 
 @cache
-def _template() -> jinja2.Template:
+def _templates() -> jinja2.Environment:
     loader = jinja2.PackageLoader("adstage.report")
-    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("page.html")
+    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
+    script = loader.get_source(templates, "viewer.js")[0]  # by its hash, the only one that a page may run
+    script_hash = f"sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}"
+    templates.globals.update(version=__version__, script=script, script_hash=script_hash)
+    return templates
+
+
+def rendered(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(values)
 
 
 def write_page(
@@ -63,7 +72,7 @@ def write_page(
     simulated: bool = False,
 ) -> None:
     values = {"title": title, "lead": lead, "sections": sections, "notes": notes, "simulated": simulated}
-    write_text(path, _template().render(values, version=__version__))
+    write_text(path, rendered("page.html", **values))
 
 
 def write_for_paper(folder: Ledger, sections: Sequence[Section]) -> None:

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from adstage.anatomy.volumes import Measurement
 from adstage.data.prepared import Prepared
-from adstage.files import write_csv
+from adstage.files import write_csv, write_text
 from adstage.ledger import Ledger
 from adstage.model.known import age_notes
 from adstage.model.recipe import Recipe
 from adstage.notes import say
-from adstage.report.page import Section, write_page
-from adstage.report.scan import ScanReports, accuracy_sentence
+from adstage.report.page import Rows, Section, write_page
+from adstage.report.scan import ScanReports
+from adstage.report.sheet import accuracy_sentence
+from adstage.report.verdicts import Verdict
+from adstage.report.volumes import hippocampal_cells, write_volumes
 from adstage.stats.scores import ScanScores
 
 
@@ -32,29 +36,46 @@ def prediction_table(items: Sequence[Prepared], probabilities: np.ndarray, recip
     return table if table["label"].any() else table.drop(columns="label")
 
 
+def _rows(table: pd.DataFrame, measured: Sequence[Measurement], reports: ScanReports) -> Rows:
+    classes, rows = reports.model.recipe.classes, []
+    has_volumes = any(own.volumes for own in measured)
+    for number, row in enumerate(table.to_dict("records")):
+        name, chances, is_ok = row["scan"], np.array([row[f"p_{own}"] for own in classes]), row["status"] == "ok"
+        verdict = reports.verdicts.get(name, Verdict(classes, chances))
+        cells = {"Scan": reports.links.get(name, name), "Result": verdict.word if is_ok else "cannot assess"}
+        cells |= {own: f"{chance:.3f}" if is_ok else "" for own, chance in zip(classes, chances, strict=True)}
+        remarks = row["warnings"].split("; ") if is_ok else [row["status"]]
+        if has_volumes:
+            own = measured[number]
+            cells |= hippocampal_cells(own, reports.reference)
+            remarks += own.facts.get("doubts", [f"no volumes: {own.status}"] if is_ok else [])
+        rows.append(cells | {"Remarks": "; ".join(filter(None, dict.fromkeys(remarks)))})
+    return rows
+
+
 def write_predictions(
-    scores: ScanScores, *, folder: Ledger, items: Sequence[Prepared], reports: ScanReports, quiet: bool
+    scores: ScanScores,
+    *,
+    folder: Ledger,
+    items: Sequence[Prepared],
+    measured: Sequence[Measurement] = (),
+    reports: ScanReports,
+    quiet: bool,
 ) -> pd.DataFrame:
-    """Write the table and report.html, which for a single scan is that scan's report, and return the table."""
+    """Write the tables and report.html, which for a single scan is that scan's report, and return the predictions."""
     model, probabilities = reports.model, scores.probabilities
     table = prediction_table(items, probabilities, model.recipe)
     write_csv(folder.file("predictions.csv"), table)
-    rows = [
-        {
-            "Scan": reports.links.get(row["scan"], row["scan"]),
-            "Result": row["prediction"] or "cannot assess",
-            **{name: "" if row["status"] != "ok" else f"{row[f'p_{name}']:.3f}" for name in model.recipe.classes},
-            "Remarks": row["warnings"] if row["status"] == "ok" else row["status"],
-        }
-        for row in table.to_dict("records")
-    ]
-    title, lead = "Predictions", f"{len(probabilities)} of {len(items)} scans assessed by {model.name}."
-    notes = age_notes([item.scan for item in items if item.status == "ok"], model.recipe.known)
-    sections = [Section("Scans", accuracy_sentence(model), {"": rows}), reports.summary()]
+    changes = [write_volumes(folder, measured, reports.reference, table)] if measured else []
     if len(items) == 1 and reports.latest:
-        title, sections, notes = items[0].scan.name, reports.latest, items[0].warnings
-        lead = f"Most likely {rows[0]['Result']}, with probability {probabilities.max():.2f}."
+        lead, notes = reports.verdicts[items[0].scan.name].sentence, items[0].warnings
+        write_text(folder.file("report.html"), reports.latest)
+    else:
+        lead = f"{len(probabilities)} of {len(items)} scans assessed by {model.name}."
+        notes = age_notes([item.scan for item in items if item.status == "ok"], model.recipe.known)
+        scans = Section("Scans", accuracy_sentence(model), {"": _rows(table, measured, reports)})
+        sections = [*changes, scans, reports.summary()]
+        write_page(folder.file("report.html"), "Predictions", lead, sections, notes, simulated=model.recipe.simulated)
     if not quiet:
         say("\n".join([lead, *notes]))
-    write_page(folder.file("report.html"), title, lead, sections, notes, simulated=model.recipe.simulated)
     return table

@@ -17,6 +17,7 @@ BASELINES = {
     "age_sex": "age and sex",
     "scores": "scores alone",
     "scores_age_sex": "scores, age and sex",
+    "volumes_age_sex": "volumes, age and sex",
     "svm_voxels": "linear SVM on voxels",
 }
 

@@ -19,6 +19,8 @@ def _features(people: People) -> dict[str, np.ndarray]:
     found = {"age_sex": numbers[:, :2], "scores": scores, "svm_voxels": people.voxels()}
     if np.isfinite(numbers[:, :2]).any() and np.isfinite(scores).any():
         found["scores_age_sex"] = numbers
+    if np.isfinite(people.volumes).any():
+        found["volumes_age_sex"] = np.c_[people.volumes, numbers[:, :2]]
     return {name: values for name, values in found.items() if np.isfinite(values).any()}
 
 

@@ -21,7 +21,7 @@ from adstage.model.store import Model, for_inference, open_model
 from adstage.notes import say
 from adstage.report.page import Section, write_page
 from adstage.report.results import BASELINES, figure_cells
-from adstage.report.scan import accuracy_sentence
+from adstage.report.sheet import accuracy_sentence
 from adstage.stats.figures import FIGURES
 
 
@@ -110,7 +110,8 @@ def _model_card(model: Model, name: str, rows: list[dict[str, str]]) -> str:
         "The networks in models/ take a batch of views and return logits. A scan's probabilities are the softmax of "
         "the mean over its views.",
         "## Terms",
-        "The code is under the Apache License 2.0. The weights are also subject to the terms of their training data.",
+        "The code is under the Apache License 2.0. The weights are also subject to the terms of their training data. "
+        "The segmenter in adstage/bundle/anatomy is for non-commercial research only; its credits are there.",
     ]
     return "\n\n".join(filter(None, lines)) + "\n"
 
@@ -166,6 +167,8 @@ def export(
         unwanted = shutil.ignore_patterns("__pycache__", "bundle", "configs", "importers", "label", "study", "cli.py")
         shutil.copytree(Path(adstage.__file__).parent, bundle / "adstage", ignore=unwanted)
         write_json(bundle / "adstage" / "configs" / "inference.json", _inference_config(model))  # what overlays change
+        shutil.copyfile(resource("configs", "segmenter.json"), bundle / "adstage" / "configs" / "segmenter.json")
+        shutil.copytree(resource("bundle", "anatomy"), bundle / "adstage" / "bundle" / "anatomy")
         if onnx and find_spec("onnxscript"):
             write_onnx(model, bundle / "models" / "model.onnx")
         elif onnx:

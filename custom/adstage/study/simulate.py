@@ -12,7 +12,7 @@ from adstage.files import write_csv
 from adstage.preprocess.atlas import REGIONS
 from adstage.preprocess.geometry import Grid, Volume, gaussian
 from adstage.preprocess.template import HIPPOCAMPUS, template
-from adstage.report.scan import write_nifti
+from adstage.report.brains import write_nifti
 
 CLASSES = ("CN", "MCI", "AD")
 MODULES = 6

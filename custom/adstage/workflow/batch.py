@@ -22,7 +22,7 @@ from adstage.preprocess.t1 import aligned_t1
 from adstage.preprocess.template import GRID
 from adstage.report import brains
 from adstage.report.page import Picture, Section, write_page
-from adstage.report.scan import QUALITY, write_nifti
+from adstage.report.scan import QUALITY
 from adstage.workflow.config import RunningConfig
 from adstage.workflow.job import fail_if_any_refused
 from adstage.workflow.output import OutputFolder
@@ -42,7 +42,7 @@ class WriteAligned:
         path = scan.images[0]
         aligned = aligned_t1(path, space=scan.space, steps=self.steps, cache=self.cache, device=self.device).admitted()
         overlay = brains.three_planes(aligned.brain, brains.nearest_seen(aligned.field, (8, -24, 8)), pixel=1.2)
-        write_nifti(target, aligned.finished(self.steps).brain.on(GRID).data.numpy(), GRID.affine, space="mni")
+        brains.write_nifti(target, aligned.finished(self.steps).brain.on(GRID).data.numpy(), GRID.affine, space="mni")
         facts = aligned.facts
         cells = {"warnings": "; ".join(facts["warnings"]), "source": facts["source"], "output": target.name}
         return cells | {k: round(v, 3) for k, v in facts["quality"].items()}, brains.as_picture(overlay, scan.name)

@@ -4,14 +4,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adstage.cohort.cohort import Cohort, Source, find_scans, load_cohort
+from adstage.cohort.demographics import with_age_and_sex
 from adstage.errors import InputError, some
 from adstage.features.scores import check_scores
 from adstage.features.views import T1W
 from adstage.model.recipe import Recipe
 
 
-def scans_to_assess(data: Source | Sequence[Source] | None, *, space: str, recipe: Recipe) -> Cohort:
-    cohort = find_scans(data, space=space, any_kind=recipe.image_kind != T1W)
+def scans_to_assess(
+    data: Source | Sequence[Source] | None,
+    *,
+    space: str,
+    recipe: Recipe,
+    age: float | None = None,
+    sex: str | None = None,
+) -> Cohort:
+    cohort = with_age_and_sex(find_scans(data, space=space, any_kind=recipe.image_kind != T1W), age, sex)
     check_scores(cohort, recipe.scores)
     return cohort
 

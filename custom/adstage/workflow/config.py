@@ -78,7 +78,16 @@ class RunningConfig:
     @property
     def changed_parts(self) -> dict[str, Any]:
         """The changes other than to options, such as a loss or a handler."""
-        options = (*Options.model_fields, *PATHS, *NAMES, "scheduler", "parent_run", "device", "bundle_root")
+        options = (
+            *Options.model_fields,
+            *PATHS,
+            *NAMES,
+            "meanings",
+            "scheduler",
+            "parent_run",
+            "device",
+            "bundle_root",
+        )
         return {name: value for name, value in self.changes.items() if name.partition("::")[0] not in options}
 
     def _used_ids(self) -> set[str]:

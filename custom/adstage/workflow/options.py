@@ -54,6 +54,9 @@ class Options(BaseModel):
     space: Literal["native", "mni"] | None = Field(None, description="native or mni")
     split: Literal["person", "slice"] | None = Field(None, description="person or slice")
     image_kind: str | None = Field(None, pattern=r"\S", description="a name such as grey-matter")
+    reference: Literal["shipped", "controls"] | None = Field(None, description="shipped or controls")
+    sex: Literal["F", "M"] | None = Field(None, description="F or M")
+    age: float | None = Field(None, ge=0, le=120, description="a number of years from 0 to 120")
     folds: int | None = Field(None, ge=2, description="a whole number of 2 or more")
     repeats: Count = None
     epochs: Count = None
@@ -72,6 +75,7 @@ class Options(BaseModel):
     tissue: Switch = None
     nodal: Switch = None
     bfloat16: Switch = None
+    measure: Switch = None
     report: Switch = None
     quiet: Switch = None
     strict: Switch = None

@@ -16,6 +16,7 @@ _SCORED = ("predictions.csv", "metrics.json", "exclusions.csv")
 _MODEL = ("people.npz", "models/model.pt", "models/recipe.json")
 FIXED_NAMES = {  # besides report.html. Other files step aside for a user's, but programs look for these.
     "predict": ("predictions.csv",),
+    "measure": ("volumes.csv",),
     "preprocess": ("qc.csv",),
     "evaluate": _SCORED,
     "train": (*_SCORED, *_MODEL, "split.csv", "history.csv", "checkpoint.pt"),
@@ -23,8 +24,8 @@ FIXED_NAMES = {  # besides report.html. Other files step aside for a user's, but
     "ablate": ("metrics.json",),
     "demo": (),
 }
-SUBFOLDERS = ("gradcam", "scan_reports", "figures", "tables", "folds", "variants", EARLIER)
-REPEATABLE = ("predict", "evaluate", "preprocess", "demo")
+SUBFOLDERS = ("gradcam", "scan_reports", "segmentations", "change", "figures", "tables", "folds", "variants", EARLIER)
+REPEATABLE = ("predict", "measure", "evaluate", "preprocess", "demo")
 
 
 class OutputFolder(Ledger):

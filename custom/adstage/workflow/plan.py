@@ -10,10 +10,11 @@ from monai.transforms.traits import RandomizableTrait
 from adstage.cohort.classes import is_stage, order_classes
 from adstage.cohort.cohort import Cohort
 from adstage.cohort.tables import key
-from adstage.errors import InputError, one_line
+from adstage.errors import InputError, one_line, some
 from adstage.features import layout as layouts
 from adstage.features.scores import choose_scores, usual_scores
 from adstage.features.views import T1W, TextureMaps
+from adstage.features.volumes import volumes_in
 from adstage.files import Names, as_list
 from adstage.model.known import Known
 from adstage.model.recipe import INPUTS, Recipe
@@ -26,17 +27,18 @@ from adstage.workflow.settings import VIEW_DIMENSIONS, Settings
 
 
 def _choose_inputs(cohort: Cohort, model: str, given: Names, scores: Names) -> list[str]:
-    taken = INPUTS if model == "gscanet" else ("t1",)
+    taken = INPUTS if model == "gscanet" else ("t1", "volumes")
     images = any(scan.images for scan in cohort.scans)
     held = {"t1": images, "texture": images, "fc": any(scan.bold or scan.timeseries for scan in cohort.scans)}
     names = as_list(given) or [name for name in taken if held.get(name)]
+    held["volumes"] = images
     if as_list(scores):
         names.append("scores")
     for name in names:
         if name not in INPUTS:
             raise InputError(f"--inputs is {name!r}; choose {' or '.join(INPUTS)}.")
         if name not in taken:
-            raise InputError(f"X-FASNet reads only t1. Use --model gscanet for {name}.")
+            raise InputError(f"X-FASNet reads only t1 and volumes. Use --model gscanet for {name}.")
         if not held.get(name, True):
             raise InputError(
                 f"--inputs names {name}, but the cohort has no {'bold or timeseries' if name == 'fc' else 'image'}."
@@ -86,6 +88,29 @@ def _grading(settings: Settings, scores: Sequence[str], cohort: Cohort, notes: N
     return settings.grading
 
 
+def _meanings(given: Any, classes: Sequence[str]) -> dict[str, str]:
+    try:
+        meanings = {str(name): str(text).strip().removesuffix(".") for name, text in dict(given).items()}
+    except (TypeError, ValueError):
+        raise InputError(
+            """--meanings must give a text for each class, as in '{"AD": "a CDR of 1 or more"}'."""
+        ) from None
+    if unknown := sorted(meanings.keys() - set(classes)):
+        raise InputError(f"--meanings names {some(unknown)}, but the classes are {some(list(classes), 9)}.")
+    return meanings
+
+
+def _for_reports(recipe: Recipe, reference: str, meanings: Any) -> Recipe:
+    """The recipe with what it measures, and with what its reports take for healthy and for each class."""
+    own_reference = reference == "controls"
+    if not recipe.reads_t1w_volumes and (own_reference or "volumes" in recipe.inputs):
+        option = "--reference controls" if own_reference else "--inputs volumes"
+        raise InputError(f"{option} needs a model that reads T1w volumes; pictures and maps cannot be measured.")
+    volumes = recipe.volumes or (volumes_in(recipe.measured_region) if recipe.reads_t1w_volumes else [])
+    explained = recipe.meanings | _meanings(meanings, recipe.classes)
+    return replace(recipe, volumes=volumes, own_reference=own_reference, meanings=explained)
+
+
 def make_recipe(
     *,
     config: RunningConfig,
@@ -102,6 +127,8 @@ def make_recipe(
     nodal: bool,
     min_side: int,
     split: str,
+    reference: str,
+    meanings: Any,
     notes: Notes,
 ) -> Recipe:
     """The recipe that these options ask for, or that of the model being fine-tuned if they agree with it."""
@@ -122,25 +149,27 @@ def make_recipe(
         if "layout" in settings.asked and not (recipe.layout.shape and _choose_layout(settings).same_as(recipe.layout)):
             check_inherited({"layout": (settings.layout, recipe.layout)})
         grading, simulated = _grading(settings, recipe.scores, cohort, notes), recipe.simulated or cohort.simulated
-        return replace(recipe, split=split, grading=grading, simulated=simulated, known=Known())
+        recipe = replace(recipe, split=split, grading=grading, simulated=simulated, known=Known())
+        return _for_reports(recipe, reference, meanings)
     ordered = order_classes((scan.label for scan in cohort.scans), classes)
     if not as_list(classes) and not all(is_stage(name) or name[0].isdigit() for name in ordered):
         notes.add(f"The classes were taken in the order {', '.join(ordered)}; --classes sets it, healthy first.")
     chosen = _choose_inputs(cohort, settings.model, inputs, scores)
     columns = choose_scores(cohort, scores) if "scores" in chosen else []
     tissue = bool(settings.tissue) and "t1" in chosen
-    layout = _choose_layout(settings) if {"t1", "texture"} & set(chosen) else layouts.Layout()
-    return Recipe(
+    layout = _choose_layout(settings) if {"t1", "texture", "volumes"} & set(chosen) else layouts.Layout()
+    recipe = Recipe(
         kind=settings.kind,
         classes=ordered,
         inputs=chosen,
         layout=layout if kind in (None, T1W) else replace(layout, flatten=0),  # a map has no coil's gain
         scores=columns,
         tissue=tissue,
-        linear=settings.linear if tissue and not {"fc", "scores"} & set(chosen) else 0.0,
+        linear=settings.linear if tissue and not {"fc", "volumes", "scores"} & set(chosen) else 0.0,
         grading=_grading(settings, columns, cohort, notes),
         split=split,
         simulated=cohort.simulated,
         image_kind=kind or T1W,
         **processing,
     )
+    return _for_reports(recipe, reference, meanings)

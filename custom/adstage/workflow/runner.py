@@ -47,6 +47,8 @@ def _inert(name: str, value: Any) -> Any:
     """Paths and names in forms that the config parser does not look into, so that $, @ and % in them stay text."""
     if name in NAMES:
         return tuple(as_list(value))
+    if name == "meanings" and isinstance(value, dict):
+        return tuple(value.items())
     if name == "image_kind" and str(value).startswith(("$", "@", "%")):
         return f" {value}"
     if name in PATHS and str(value) != "download":
@@ -90,7 +92,7 @@ def configured(config: str, options: Mapping[str, Any], overlays: Overlays = ())
 
 
 def run(config: str, *, overlays: Overlays = (), **options: Any) -> Any:
-    """Run ``train``, ``evaluate``, ``inference`` or ``preprocess``, overriding any of its keys, and return its result.
+    """Run ``train``, ``evaluate``, ``inference``, ``measure`` or ``preprocess`` with any keys, and return its result.
 
     Example:
         run("train", data="cohort.csv", model="xfasnet", out="run", epochs=20)

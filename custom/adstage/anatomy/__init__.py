@@ -1,0 +1,1 @@
+"""Segmentation, volumes, reference ranges and change between visits."""
