@@ -13,8 +13,8 @@ from sklearn.model_selection import KFold
 
 from adstage.anatomy.change import changes, fit_bands, with_totals
 from adstage.anatomy.examples import GREY, LABELS, WHITE
-from adstage.anatomy.hemispheres import SIDES, STRUCTURES
-from adstage.anatomy.reference import RANKED, Reference
+from adstage.anatomy.hemispheres import SIDES, STRUCTURES, TISSUES
+from adstage.anatomy.reference import Reference
 from adstage.anatomy.segmenter import NUMBERS
 from adstage.anatomy.volumes import Measurement, MeasureScan
 from adstage.cohort.cohort import find_scans
@@ -90,15 +90,18 @@ def _against_labels(unseen: list[Measurement]) -> Iterator[Row]:
 
 
 def _against_oasis(data: Path, whole: list[Measurement]) -> Iterator[Row]:
-    sizes = pd.read_csv(data / "oasis1" / "oasis_cross-sectional.csv", index_col="ID")["eTIV"]
+    sizes = pd.read_csv(data / "oasis1" / "oasis_cross-sectional.csv", index_col="ID")
     first = {own.scan.name[:9]: own for own in reversed(whole) if own.scan.name.startswith("OAS1")}
     unseen = {name: own for name, own in first.items() if name not in TRAINED}
     for title, group in {"": unseen, ", with the segmenter's people, whose cavity it was not taught": first}.items():
         ours, theirs = (
             [own.volumes["intracranial"] / 1000 for own in group.values()],
-            sizes[[f"{n}_MR1" for n in group]],
+            sizes.loc[[f"{n}_MR1" for n in group]],
         )
-        yield _row(f"r with eTIV{title}", len(group), _correlation(ours, theirs))
+        yield _row(f"r with eTIV{title}", len(group), _correlation(ours, theirs["eTIV"]))
+    tissue = pd.DataFrame({f"{name}_MR1": own.volumes for name, own in unseen.items()}).T
+    shares = (tissue["grey_matter"] + tissue["white_matter"]) / tissue["intracranial"]
+    yield _row("r of the brain's share with nWBV", len(unseen), _correlation(shares, sizes["nWBV"][shares.index]))
     theirs = pd.read_csv(data / "oasis1" / "freesurfer_volumes.csv", index_col="subject")
     scans = find_scans(data / "oasis1" / "cohort.csv").scans
     slabs = measured([scan for scan in scans if scan.subject in theirs.index and scan.subject not in TRAINED])
@@ -154,7 +157,7 @@ def _centiles(healthy: list[Measurement]) -> Iterator[Row]:
         "OASIS, on a reference of IXI alone": elsewhere.dropna(),
     }
     for title, group in groups.items():
-        for name in (*STRUCTURES, *RANKED[-2:]):
+        for name in (*STRUCTURES, *TISSUES[:2]):
             centiles = group.filter(regex=f"^{name}").stack().droplevel(1)
             text = f"{_share_under(centiles)}; median centile {centiles.median():.0f}"
             yield _row(f"Under the 10th centile, {title}, {name}", len(group), text)

@@ -124,7 +124,9 @@ def read_examples(table: PathLike, *, root: PathLike, part: str, cache_dir: Path
     for row in pd.read_csv(table).to_dict("records"):
         if part == "structures" and row["teach"] == "cavity":
             continue
-        head, mask, labels = _placed(as_path(root) / row["image"], as_path(root) / row["labels"], part, Cache(cache_dir))
+        head, mask, labels = _placed(
+            as_path(root) / row["image"], as_path(root) / row["labels"], part, Cache(cache_dir)
+        )
         if part == "structures":
             examples += [_structures(head.holding(head.data * mask), labels, side, row["weight"]) for side in SIDES]
         else:

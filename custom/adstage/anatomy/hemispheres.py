@@ -52,8 +52,9 @@ def scaled(brain: Volume, fields: Sequence[Grid], part: str) -> Volume:
     that the darkest fluid still differs from it. Both levels lie above the median, since atrophy puts fluid there.
     """
     grid, whites, greys = _tissue_weights(part)
-    values, seen = brain.on(grid, "nearest").data.cpu(), in_view(grid, fields)
-    white, grey = _level(values, whites * seen, 0.75), _level(values, greys * seen, 0.6)
+    reached = grid.cropped(box := grid.box_around(fields[-1].corners))
+    values, seen = brain.on(reached, "nearest").data.cpu(), in_view(reached, fields)
+    white, grey = _level(values, whites[box] * seen, 0.75), _level(values, greys[box] * seen, 0.6)
     if not 0 < grey < white:
         raise ScanError("it shows too little grey and white matter to scale its intensities by")
     values = (brain.data / white).clamp_(1e-6, BRIGHTEST).pow_(math.log(GREY) / math.log(grey / white))

@@ -64,7 +64,7 @@ class Reference:
     deviations: dict[str, float]
 
     @classmethod
-    def fit(cls, healthy: Sequence[Measurement], source: str) -> "Reference":
+    def fit(cls, healthy: Sequence[Measurement], source: str, names: Sequence[str] = RANKED) -> "Reference":
         """On each person's first scan that has an age and every volume, in the space that most scans have."""
         usable = [own for own in healthy if "age" in own.scan.numbers and set(NAMES) <= own.volumes.keys()]
         space = max(spaces := Counter(own.facts["space"] for own in usable), key=spaces.__getitem__, default="")
@@ -75,7 +75,7 @@ class Reference:
                 f"but {source} have {len(people)}."
             )
         terms = np.stack([_terms_of(own) for own in people])
-        logs = np.log([[max(own.volumes[name], 1) for name in RANKED] for own in people])
+        logs = np.log([[max(own.volumes[name], 1) for name in names] for own in people])
         # Centring keeps a term that does not vary, such as sex among women only, out of the fit.
         means = np.r_[0, terms.mean(0)[1:]]
         centring = np.eye(len(means)) - np.outer(np.eye(len(means))[0], means)
@@ -93,8 +93,8 @@ class Reference:
             segmenter=segmenter.version(),
             freedom=freedom,
             leverage=(inverse @ inverse.T).tolist(),
-            coefficients=dict(zip(RANKED, coefficients.T.tolist(), strict=True)),
-            deviations=dict(zip(RANKED, deviations.tolist(), strict=True)),
+            coefficients=dict(zip(names, coefficients.T.tolist(), strict=True)),
+            deviations=dict(zip(names, deviations.tolist(), strict=True)),
         )
 
     def __str__(self) -> str:
@@ -138,11 +138,11 @@ class Reference:
         return terms @ self.coefficients[name], self.deviations[name] * np.sqrt(1 + leverage)
 
     def centiles(self, measured: Measurement) -> dict[str, float]:
-        """From 0 to 100, for each volume but the head's own."""
+        """From 0 to 100, for each volume that has a curve."""
         if self.objection(measured):
             return {}
         found, terms = {}, _terms_of(measured)
-        for name in (name for name in RANKED if name in measured.volumes):
+        for name in (name for name in self.coefficients if name in measured.volumes):
             mean, deviation = self._expected(name, terms)
             found[name] = 100 * float(stdtr(self.freedom, (np.log(max(measured.volumes[name], 1)) - mean) / deviation))
         return found

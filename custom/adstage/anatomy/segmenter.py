@@ -50,8 +50,10 @@ class Hemisphere:
 
 def most_likely(shares: Tensor) -> Tensor:
     """Each voxel's class, counted from 1, or 0 where it is more likely none of them."""
-    best, index = shares.max(0)
-    return ((index + 1) * (best > 1 - shares.sum(0))).byte()
+    classes, possible = torch.zeros(shares.shape[1:], dtype=torch.uint8), (total := shares.sum(0)) > 0
+    best, index = shares[:, possible].max(0)
+    classes[possible] = ((index + 1) * (best > 1 - total[possible])).byte()
+    return classes
 
 
 @cache
@@ -71,36 +73,39 @@ def _network(part: str, device: torch.device) -> nn.Module:
 
 
 def _reached(grid: Grid, fields: list[Grid]) -> Grid:
-    """The part of a grid that the fields reach, in whole strides of the network."""
+    """The part of a hemisphere's grid that the fields reach on either side, in whole strides of the network."""
     for field in fields:
-        spans = grid.box_around(field.corners)
+        spans = grid.box_around(np.vstack([field.moved(mirror).corners for mirror in SIDES.values()]))
         grid = grid.cropped(tuple(slice(s.start // STRIDE * STRIDE, -(-s.stop // STRIDE) * STRIDE) for s in spans))
     return grid
 
 
-def _hemisphere(image: Volume, held: Grid, fields: list[Grid], part: str, side: str) -> Hemisphere | None:
-    grid, device = _reached(GRIDS[part].moved(SIDES[side]), fields), image.data.device
-    if not min(grid.shape) or not (seen := in_view(grid, fields)).any():
-        return None
-    values = image.on(grid, padding="border").data.cpu() * in_view(grid, [held])  # a slab's edge is not darkened
+def _hemispheres(brain: Volume, fields: list[Grid], part: str) -> dict[str, Hemisphere]:
+    """Both sides go through the network together: torch's convolutions are much slower on one small volume."""
+    if not min((right := _reached(GRIDS[part], fields)).shape):
+        return {}
+    image, device = scaled(brain, fields, part).coarser(right.spacing[0]), brain.data.device
+    grids = [right.moved(mirror) for mirror in SIDES.values()]
+    seen = torch.stack([in_view(grid, fields) for grid in grids])
+    # Repeating the border keeps a slab's edge from darkening.
+    values = torch.stack([image.on(grid, padding="border").data.cpu() * in_view(grid, [brain.grid]) for grid in grids])
+    inputs = torch.stack([network_input(own, right, inside) for own, inside in zip(values, seen, strict=True)])
     with _BUILDING:
         network = _network(part, device)
-    inputs = network_input(values, grid.moved(SIDES[side]), seen)
     with torch.no_grad():
-        logits = network(inputs[None].to(device))[0].cpu()
-    own_half = inputs[1] > 0  # tissues have no side, so each hemisphere counts them up to the midline
-    shares = logits.softmax(0)[1:] if part == "structures" else logits.sigmoid() * own_half
-    return Hemisphere(Volume(F.threshold(shares, HAZE, 0, inplace=True).mul_(seen), grid.affine), seen, values)
+        logits = network(inputs.to(device)).cpu()
+    own_half = inputs[:, 1:2] > 0  # tissues have no side, so each hemisphere counts them up to the midline
+    shares = logits.softmax(1)[:, 1:] if part == "structures" else logits.sigmoid() * own_half
+    F.threshold(shares, HAZE, 0, inplace=True).mul_(seen[:, None])
+    return {
+        side: Hemisphere(Volume(shares[index], grids[index].affine), seen[index], values[index])
+        for index, side in enumerate(SIDES)
+    }
 
 
 def segment(brain: Volume, fields: list[Grid], device: torch.device | str = "cpu") -> dict[str, dict[str, Hemisphere]]:
-    """For ``structures`` and ``tissues``, each hemisphere of which any part lies inside all the ``fields`` of view."""
-    brain = brain.holding(brain.data.to(device))
-    found: dict[str, dict[str, Hemisphere]] = {}
-    for part, grid in GRIDS.items():
-        level = scaled(brain, fields, part).coarser(grid.spacing[0])
-        found[part] = {side: own for side in SIDES if (own := _hemisphere(level, brain.grid, fields, part, side))}
-    return found
+    """The ``structures`` and the ``tissues`` of each side, as far as they lie inside all the ``fields`` of view."""
+    return {part: _hemispheres(brain.holding(brain.data.to(device)), fields, part) for part in GRIDS}
 
 
 def label_map(structures: dict[str, Hemisphere], grid: Grid) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from adstage.anatomy.hemispheres import SIDES, STRUCTURES
+from adstage.anatomy.hemispheres import SIDES, STRUCTURES, TISSUES
 from adstage.anatomy.plausibility import spoken
 from adstage.anatomy.reference import Reference
 from adstage.anatomy.volumes import Measurement
@@ -18,12 +18,6 @@ from adstage.preprocess.t1 import Aligned
 from adstage.report import brains, plots, viewer
 from adstage.report.page import Section, rendered, with_interval
 from adstage.report.verdicts import MIN_ODDS, Verdict, person, quality_rows
-
-CHARTED = [  # in two rows of five
-    name
-    for side, tissue in zip(SIDES, ("grey_matter", "white_matter"), strict=True)
-    for name in (*(f"{structure}_{side}" for structure in STRUCTURES), tissue)
-]
 
 
 def accuracy_sentence(model: Model) -> str:
@@ -49,12 +43,25 @@ def _volumes(measured: Measurement, reference: Reference) -> dict[str, Any]:
     whole, scan = measured.volumes, measured.scan
     if whole and not reference.misfit(measured):
         sex = "of this sex" if sex_of(scan) else "of either sex"
-        text = f"Against healthy people {sex} with an intracranial volume of {plots.millilitres(whole['intracranial'])}"
-        text += ", by age. Bands: centiles 5 to 95 and 25 to 75. "
+        text = (
+            f"Millilitres by age, among healthy people {sex} and this head size. Bands: centiles 5 to 95 and 25 to 75. "
+        )
         if reason := reference.objection(measured):
             text += f"There are no centiles, since {reason}; the dashed line is this scan. "
-        charts = [plots.centile_plot(name, measured, reference) if name in whole else None for name in CHARTED]
-        return {"plots": charts, "text": f"{text}The reference is {reference}."}
+        charts = []
+        for side, tissue in zip(SIDES, TISSUES, strict=False):
+            row = [
+                name for name in (*(f"{own}_{side}" for own in STRUCTURES), tissue) if name in reference.coefficients
+            ]
+            charts += [plots.centile_plot(name, measured, reference) if name in whole else None for name in row]
+        others = [
+            f"{spoken(name)} {plots.millilitres(whole[name])}" for name in TISSUES if name not in reference.coefficients
+        ]
+        return {
+            "plots": charts,
+            "others": ", ".join(others).capitalize(),
+            "text": f"{text}The reference is {reference}.",
+        }
 
     def cell(name: str) -> str:
         if name in whole:
@@ -65,7 +72,7 @@ def _volumes(measured: Measurement, reference: Reference) -> dict[str, Any]:
         {"": side.capitalize(), **{spoken(name).capitalize(): cell(f"{name}_{side}") for name in STRUCTURES}}
         for side in SIDES
     ]
-    tissues = [{spoken(name).capitalize(): cell(name) for name in ("grey_matter", "white_matter", "intracranial")}]
+    tissues = [{spoken(name).capitalize(): cell(name) for name in TISSUES}]
     text = f"There are no centiles, since {reference.misfit(measured)}."
     if measured.parts:
         text = f"Only part of the brain is in view, and a part of a structure is not its volume. {text}"

@@ -9,7 +9,7 @@ import pandas as pd
 from adstage.anatomy.change import KINDS, MIN_YEARS, Change, changes, histories, shipped_bands
 from adstage.anatomy.hemispheres import STRUCTURES
 from adstage.anatomy.plausibility import spoken
-from adstage.anatomy.reference import RANKED, Reference
+from adstage.anatomy.reference import Reference
 from adstage.anatomy.volumes import NAMES, Measurement
 from adstage.files import safe_name, write_csv, write_text
 from adstage.ledger import Ledger
@@ -40,7 +40,7 @@ def volume_table(measured: Sequence[Measurement], reference: Reference) -> pd.Da
     """One row a scan. The centiles' columns are there if any scan has an age, and the parts' if any is partial."""
     columns = [f"{name}_mm3" for name in NAMES]
     if any("age" in own.scan.numbers for own in measured):
-        columns += [f"{name}_centile" for name in RANKED]
+        columns += [f"{name}_centile" for name in reference.coefficients]
     if any(own.parts for own in measured):
         columns += [f"{name}_in_view" for name in NAMES]
     rows = []

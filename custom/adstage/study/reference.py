@@ -9,6 +9,7 @@ from pathlib import Path
 
 from adstage.anatomy.change import fit_bands
 from adstage.anatomy.reference import Reference
+from adstage.anatomy.segmenter import NUMBERS
 from adstage.anatomy.volumes import Measurement, MeasureScan
 from adstage.cohort.cohort import find_scans
 from adstage.cohort.scans import Scan
@@ -18,6 +19,7 @@ from adstage.preprocess.cache import Cache
 
 HEALTHY = ("ixi/cohort.csv", "ixi/fine.csv", "labelled/scans.csv")
 SOURCES = {"IXI": "IXI (London; Philips, most at 3 T and 2 mm)", "OAS1": "OASIS-1 (St Louis; Siemens, 1.5 T and 1 mm)"}
+STRUCTURES_ONLY = list(NUMBERS)  # grey matter differs more between these scanners than between healthy people on one
 
 
 def healthy_scans(data: Path) -> list[Scan]:
@@ -49,7 +51,7 @@ def main(data: Path, out: Path) -> None:
     )
     people = {own.scan.subject for own in healthy if "intracranial" in own.volumes}
     counts = [f"{sum(name.startswith(start) for name in people)} of {source}" for start, source in SOURCES.items()]
-    write_json(out / "reference.json", asdict(Reference.fit(healthy, " and ".join(counts))))
+    write_json(out / "reference.json", asdict(Reference.fit(healthy, " and ".join(counts), STRUCTURES_ONLY)))
     write_json(out / "rescans.json", fit_bands(pairs_of(healthy + repeated)))
 
 
