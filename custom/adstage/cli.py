@@ -33,7 +33,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     },
     "--trust": {"metavar": "NAME", "help": "let a model call this constructor, which can run any code"},
     "--age": {"type": float, "help": "of one scan's person; otherwise from a table or the DICOM header"},
-    "--sex": {"type": str.upper, "choices": ("F", "M")},
+    "--sex": {"help": "F or M"},
     "--reference": {"choices": ("shipped", "controls"), "help": "controls fits centiles on the first class"},
     "--seed": {"type": int, "help": "default: 0"},
     "--overlay": {"dest": "overlays", "action": "append", "metavar": "NAME", "help": "such as resnet, or a JSON file"},

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from adstage.anatomy.change import changes, fit_bands, histories
+from adstage.anatomy.change import changes, fit_bands, histories, inconsistencies, undated
 from support import measurement
 
 
@@ -30,6 +30,16 @@ def test_scans_are_placed_in_time_by_dates_visits_or_ages(later, first):
 @pytest.mark.parametrize("visits", [("MR1", "MR2"), ("", ""), ("bl", "followup"), ("20200231", "20200301")])
 def test_scans_without_times_are_not_compared(visits):
     assert histories([visit(str(n), cells={"visit": name}, age=70) for n, name in enumerate(visits)]) == {}
+    assert undated([visit(str(n), cells={"visit": name}) for n, name in enumerate(visits)]) == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("later", "sign"), [({"age": 72}, ""), ({"age": 70}, ""), ({"age": 50}, "ages"), ({"sex": "M"}, "sex differs")]
+)
+def test_another_person_or_a_wrong_date_is_flagged(later, sign):
+    found = " ".join(inconsistencies([(0, visit("a", age=70)), (2.3, visit("b", **later))], {}))
+    assert sign in found
+    assert bool(found) == bool(sign)
 
 
 def test_scans_of_one_day_have_no_yearly_rate():

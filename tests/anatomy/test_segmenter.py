@@ -1,7 +1,5 @@
 """Real scans of people whom the segmenter was not trained on."""
 
-from dataclasses import replace
-
 import nibabel as nib
 import numpy as np
 import pandas as pd
@@ -38,7 +36,7 @@ def test_the_segmentation_is_the_manual_one_on_the_scans_own_grid(rescans):
     own = rescans[0]
     assert own.warnings == []
     for name in ("hippocampus_left", "hippocampus_right", "lateral_ventricle_left"):
-        assert own.volumes[name] == pytest.approx((own.labels().data == segmenter.NUMBERS[name]).sum(), rel=0.06)
+        assert own.volumes[name] == pytest.approx((own.labels().data == segmenter.NUMBERS[name]).sum().item(), rel=0.06)
     assert own.volumes["intracranial"] == pytest.approx(1_711_000, rel=0.06)  # OASIS's eTIV
 
 
@@ -114,15 +112,28 @@ def test_an_implausible_segmentation_is_never_a_silent_number(rescans):
         doubts(factor=0.1)
 
 
-def test_a_hippocampus_that_is_filled_with_white_matter_is_noticed(rescans, tmp_path):
-    from scipy.ndimage import binary_dilation
-
-    path = rescans[0].scan.images[0]
+def damaged(own, tmp_path, change):
+    path = own.scan.images[0]
     image, labels = nib.load(path), np.asarray(nib.load(path.parents[1] / "labels" / path.name).dataobj)
-    voxels = image.get_fdata(dtype=np.float32)
-    voxels[binary_dilation(labels == 48, iterations=2)] = np.median(voxels[labels == 45])
-    own = MeasureScan(Cache())(replace(rescans[0].scan, images=(save(tmp_path / "filled.nii", voxels, image.affine),)))
-    assert own.status != "ok" or "hippocampus_left" not in own.volumes or own.facts["doubts"]
+    change(voxels := image.get_fdata(dtype=np.float32), labels)
+    return measured(save(tmp_path / "damaged.nii", voxels, image.affine))[0]
+
+
+def test_a_resected_hippocampus_has_no_volume_and_leaves_the_others_as_it_was(rescans, tmp_path):
+    def resect(voxels, labels):
+        offsets = np.indices(labels.shape).T - np.argwhere(labels == 48).mean(0)
+        voxels[(np.linalg.norm(offsets, axis=-1).T < 20) & (voxels > 0)] = np.quantile(voxels[labels == 52], 0.3)
+
+    own = damaged(rescans[0], tmp_path, resect)
+    assert "hippocampus_left" not in own.volumes
+    assert own.volumes["hippocampus_right"] == pytest.approx(rescans[0].volumes["hippocampus_right"], rel=0.04)
+
+
+def test_blank_slices_are_refused(rescans, tmp_path):
+    def blank(voxels, labels):
+        voxels[:, int(np.argwhere(labels == 48)[:, 1].mean()) + np.arange(2)] = 0
+
+    assert "2 of its slices through the brain are blank" in damaged(rescans[0], tmp_path, blank).status
 
 
 @pytest.mark.parametrize("part", ["structures", "tissues"])

@@ -62,7 +62,7 @@ def test_each_broken_file_is_one_row_and_the_good_scan_is_finished(two, predict,
     assert "size limit" in rows["status"]["huge"]
 
 
-@pytest.mark.parametrize(("owner", "step"), [(inputs, "volume_views"), (ScanReports, "_volume")])
+@pytest.mark.parametrize(("owner", "step"), [(inputs, "volume_views"), (ScanReports, "_map")])
 def test_an_unforeseen_error_in_one_scan_spares_the_other(two, predict, tmp_path, monkeypatch, owner, step):
     real, faults = getattr(owner, step), [MemoryError("no room")]
 

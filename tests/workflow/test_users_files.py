@@ -47,7 +47,13 @@ def test_predicting_twice_among_a_users_files_touches_none(predict, tmp_path):
     moved = {
         path.relative_to(tmp_path / "earlier" / "2").as_posix() for path in (tmp_path / "earlier" / "2").rglob("*.*")
     }
-    assert moved == {"predictions.csv", "report.html", "gradcam/sim-001~2.nii.gz", "scan_reports/sim-001.html"}
+    assert moved == {
+        "predictions.csv",
+        "volumes.csv",
+        "report.html",
+        "gradcam/sim-001~2.nii.gz",
+        "scan_reports/sim-001.html",
+    }
 
 
 def test_a_name_that_was_ours_once_is_the_users_after(predict, cohort, tmp_path):

@@ -1,6 +1,6 @@
 """How a person's volumes change between dated scans, beside what rescans alone do."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -11,6 +11,7 @@ from scipy.special import stdtrit
 
 from adstage.anatomy.hemispheres import SIDES, STRUCTURES, TISSUES
 from adstage.anatomy.volumes import Measurement
+from adstage.cohort.demographics import sex_of
 from adstage.cohort.scans import Scan
 from adstage.cohort.visits import time_of
 from adstage.files import read_json, resource
@@ -18,6 +19,7 @@ from adstage.preprocess.geometry import Grid
 
 MEASURES = (*(f"{name}{side}" for name in STRUCTURES for side in ("", "_left", "_right")), *TISSUES)
 YEAR_DAYS, MIN_YEARS = 365.25, 0.25  # over a shorter time, a yearly rate is mostly a rescan's noise, multiplied
+AGE_SLACK_YEARS = 1.5  # ages are whole years, and a visit may be months from its name
 SAME_VOXELS, SAME_FIELD_MM, MIN_PART_MM3 = 1.3, 1.0, 100
 KINDS = {  # of pairs of scans, each with its own band
     "rescan": "rescans with the same voxel size",
@@ -96,6 +98,26 @@ def histories(measured: Iterable[Measurement]) -> dict[str, list[tuple[float, Me
             dated = [(years[own.scan.name], own) for own in visits if own.scan.name in years]
             found[subject] = sorted(dated, key=lambda visit: visit[0])
     return found
+
+
+def undated(measured: Sequence[Measurement]) -> list[str]:
+    """The scans that belong to a person with several, but have no place in that person's history."""
+    counts = Counter(own.scan.subject for own in measured)
+    placed = {own.scan.name for history in histories(measured).values() for _, own in history}
+    return [own.scan.name for own in measured if counts[own.scan.subject] > 1 and own.scan.name not in placed]
+
+
+def inconsistencies(history: Sequence[tuple[float, Measurement]], found: Mapping[str, Change]) -> list[str]:
+    """Signs that these are not one person's scans, from one scanner, in this order."""
+    signs = []
+    if (cavity := found.get("intracranial")) and cavity.verdict != "no change":
+        signs.append(f"the intracranial volume differs by {cavity.percent:+.1f}%, but a skull does not change")
+    if len({sex_of(own.scan) for _, own in history} - {""}) > 1:
+        signs.append("the sex differs between the scans")
+    ages = {years: own.scan.numbers["age"] for years, own in history if "age" in own.scan.numbers}
+    if len(set(ages.values())) > 1 and np.ptp([age - years for years, age in ages.items()]) > AGE_SLACK_YEARS:
+        signs.append("the ages do not fit the times of the scans")
+    return [f"check the person, the dates and the scanner: {', and '.join(signs)}"] if signs else []
 
 
 def with_totals(volumes: Mapping[str, float]) -> dict[str, float]:

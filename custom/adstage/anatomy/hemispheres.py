@@ -1,6 +1,5 @@
 """What the segmenter's two networks see: one hemisphere at a time, in template space, the left one mirrored."""
 
-import math
 from collections.abc import Sequence
 from functools import cache
 
@@ -22,8 +21,7 @@ GRIDS = {  # of the right hemisphere, each reaching a little over the midline
 }
 STRIDE = 8  # the networks halve each side three times
 GREY, FLOOR, BRIGHTEST = 0.65, 0.15, 2.0  # grey matter as in an MP-RAGE; fat and vessels are cut off at the last
-POSITION_MM = 50
-NEAR_MM = {"structures": 10, "tissues": math.inf}
+POSITION_MM, NEAR_MM = 50, 10
 KNOTS, KNOT_WIDTH = (0.35, 0.45, 0.55, 0.65, 0.8, 0.95), 0.1
 CURVE_GAIN = 5  # a few weights have to reach whole logits at the learning rate of the convolutions
 
@@ -47,27 +45,30 @@ def _level(values: Tensor, weights: Tensor, share: float) -> float:
 def scaled(brain: Volume, fields: Sequence[Grid], part: str) -> Volume:
     """A scan in template millimetres with one contrast, judged by what is in view.
 
-    White matter becomes 1, and a power takes grey matter to GREY: for the network of ``structures`` that nearest to the
-    hippocampi, where sequences differ from the cortex. All is then lifted by FLOOR, except what a mask took away, so
-    that the darkest fluid still differs from it. Both levels lie above the median, since atrophy puts fluid there.
+    Two straight lines take grey matter to GREY and white matter to 1, so that a voxel which mixes two tissues stays
+    between them. For the ``structures`` it is the grey matter near the hippocampi, where sequences differ from the
+    cortex. All is then lifted by FLOOR, except what a mask took away, so that the darkest fluid still differs from it.
     """
-    grid, whites, greys = _tissue_weights(part)
+    grid, whites, greys, nearness = _tissue_weights()
     reached = grid.cropped(box := grid.box_around(fields[-1].corners))
     values, seen = brain.on(reached, "nearest").data.cpu(), in_view(reached, fields)
     white, grey = _level(values, whites[box] * seen, 0.75), _level(values, greys[box] * seen, 0.6)
+    if part == "structures":  # without the fluid, or atrophy and a lesion on one side would change the contrast
+        grey = _level(values, (greys * nearness)[box] * (seen & (values > 0.7 * grey)), 0.55)
     if not 0 < grey < white:
         raise ScanError("it shows too little grey and white matter to scale its intensities by")
-    values = (brain.data / white).clamp_(1e-6, BRIGHTEST).pow_(math.log(GREY) / math.log(grey / white))
+    darker, brighter = brain.data.clamp(max=grey).mul_(GREY / grey), (brain.data - grey).clamp_(min=0)
+    values = darker.add_(brighter, alpha=(1 - GREY) / (white - grey))
     return brain.holding(values.mul_(1 - FLOOR).add_(FLOOR).clamp_(max=BRIGHTEST).mul_(brain.data > 0))
 
 
 @cache
-def _tissue_weights(part: str) -> tuple[Grid, Tensor, Tensor]:
+def _tissue_weights() -> tuple[Grid, Tensor, Tensor, Tensor]:
     white, grey = (template(kind).cropped((slice(None, None, 2),) * 3) for kind in ("wm", "gm"))
     points = positions(white.grid).double()
     points[..., 0].abs_()
-    nearness = (-0.5 * ((points - torch.tensor(HIPPOCAMPUS)).norm(dim=-1) / NEAR_MM[part]) ** 2).exp()
-    return white.grid, (white.data > 0.8).double(), nearness * (grey.data > 0.8)
+    nearness = (-0.5 * ((points - torch.tensor(HIPPOCAMPUS)).norm(dim=-1) / NEAR_MM) ** 2).exp()
+    return white.grid, (white.data > 0.8).double(), (grey.data > 0.8).double(), nearness
 
 
 def positions(grid: Grid) -> Tensor:

@@ -90,6 +90,7 @@ def _measured(aligned: Aligned, within: Grid | None, device: torch.device | str)
     field, transform = aligned.field, np.array(aligned.facts["transform"])
     voxel_mm = float(np.linalg.norm(np.array(aligned.facts["affine"])[:3, :3], axis=0).max())
     quality.check_assessable({"voxel_mm": voxel_mm})
+    gate.check_slices(aligned.facts["blank_slices"], field, within)
     evidence, fields = gate.verified(aligned.brain, field), [field] if within is None else [field, within]
     found = segmenter.segment(aligned.brain, fields, device)
     structures, in_template = found["structures"], _template_volumes(found)
@@ -102,7 +103,9 @@ def _measured(aligned: Aligned, within: Grid | None, device: torch.device | str)
     doubts = plausibility.doubts(figures, volumes, in_template)
     warnings = aligned.facts["warnings"] + gate.gap_warnings(evidence) + doubts
     if partial := [spoken(name) for name in NAMES if name not in whole]:
-        warnings.append(f"not wholly in view, so without a volume: {some(partial, 4) if whole else 'every structure'}")
+        warnings.append(
+            f"{'not intact' if len(evidence.gaps) else 'not wholly in view'}, so without a volume: {some(partial, 4)}"
+        )
     space = "mni" if _is_aligned(transform) else "native"
 
     arrays, boxes = {}, {}

@@ -25,6 +25,24 @@ def check_intensities(head: Volume) -> None:
         raise ScanError("many of its voxels share a few values: this is a mask or a label map, not a T1w")
 
 
+def blank_slices(head: Volume) -> list[list[int]]:
+    """The axis and index of each empty slice that lies between well-filled ones, as after a broken transfer."""
+    filled, blank = head.data != 0, []
+    for axis in range(3):
+        sparse = filled[tuple(slice(None, None, 1 if other == axis else 3) for other in range(3))]
+        counts = sparse.movedim(axis, 0).flatten(1).sum(1).cpu().numpy()
+        full = np.flatnonzero(counts >= counts.max() / 4)
+        blank += [[axis, index] for index in range(full[0], full[-1]) if not counts[index]]
+    return blank
+
+
+def check_slices(blank: list[list[int]], field: Grid, region: Grid | None) -> None:
+    """Refuse a scan with blank slices in a region of template space, or anywhere."""
+    spans = field.box_around((region or field).corners)
+    if lost := [index for axis, index in blank if spans[axis].start <= index < spans[axis].stop]:
+        raise ScanError(f"tissue is missing: {len(lost)} of its slices through the brain are blank")
+
+
 def objection(figures: dict[str, float]) -> str:
     """Why these are not the figures of an aligned T1w; empty if they are."""
     fit, inner_fit = figures.get("fit", 1), figures["inner_fit"]

@@ -23,7 +23,7 @@ class Aligned:
     """A brain in template millimetres, and the way back to the scan."""
 
     brain: Volume
-    facts: dict[str, Any]  # affine, shape, transform, quality, warnings, source
+    facts: dict[str, Any]  # affine, shape, transform, quality, warnings, source, blank_slices
 
     @property
     def field(self) -> Grid:
@@ -32,6 +32,8 @@ class Aligned:
     def admitted(self, region: Grid | None = None) -> "Aligned":
         """The same with the gate's figures and warnings. Raises ScanError if it does not pass."""
         figures, warnings = gate.admit(self.brain, self.field, region)
+        if region is not None:
+            gate.check_slices(self.facts["blank_slices"], self.field, region)
         found = {"quality": self.facts["quality"] | figures, "warnings": self.facts["warnings"] + warnings}
         return replace(self, facts=self.facts | found)
 
@@ -68,6 +70,7 @@ def _run(path: Path, steps: Sequence[Blueprint], device: torch.device | str, t1w
             data = apply_step(step, data)
     facts = {"affine": head.affine.tolist(), "shape": list(head.grid.shape), "transform": data["transform"].tolist()}
     facts |= {"quality": data["quality"], "warnings": data["warnings"], "source": loaded.source}
+    facts["blank_slices"] = gate.blank_slices(head)
     return Aligned(data["image"].holding(data["image"].data.cpu()), facts)
 
 

@@ -16,7 +16,7 @@ from adstage.report.page import Rows, Section, write_page
 from adstage.report.scan import ScanReports
 from adstage.report.sheet import accuracy_sentence
 from adstage.report.verdicts import Verdict
-from adstage.report.volumes import hippocampal_cells, write_volumes
+from adstage.report.volumes import hippocampal_cells, undated_notes, write_volumes
 from adstage.stats.scores import ScanScores
 
 
@@ -44,12 +44,12 @@ def _rows(table: pd.DataFrame, measured: Sequence[Measurement], reports: ScanRep
         verdict = reports.verdicts.get(name, Verdict(classes, chances))
         cells = {"Scan": reports.links.get(name, name), "Result": verdict.word if is_ok else "cannot assess"}
         cells |= {own: f"{chance:.3f}" if is_ok else "" for own, chance in zip(classes, chances, strict=True)}
-        remarks = row["warnings"].split("; ") if is_ok else [row["status"]]
+        remarks = [row["warnings"] if is_ok else row["status"]]
         if has_volumes:
-            own = measured[number]
-            cells |= hippocampal_cells(own, reports.reference)
-            remarks += own.facts.get("doubts", [f"no volumes: {own.status}"] if is_ok else [])
-        rows.append(cells | {"Remarks": "; ".join(filter(None, dict.fromkeys(remarks)))})
+            cells |= hippocampal_cells(measured[number], reports.reference)
+            if is_ok and measured[number].status != "ok":
+                remarks.append(f"no volumes: {measured[number].status}")
+        rows.append(cells | {"Remarks": "; ".join(filter(None, remarks))})
     return rows
 
 
@@ -77,5 +77,5 @@ def write_predictions(
         sections = [*changes, scans, reports.summary()]
         write_page(folder.file("report.html"), "Predictions", lead, sections, notes, simulated=model.recipe.simulated)
     if not quiet:
-        say("\n".join([lead, *notes]))
+        say("\n".join([lead, *notes, *undated_notes(measured)]))
     return table

@@ -90,12 +90,18 @@ class ScanReports:
         return self.model.recipe.known.reference or shipped_reference()
 
     def measure_each(self, items: Sequence[Prepared]) -> list[Measurement]:
-        """All at once, so that each page finds its own in the cache. A scan that was refused stays so."""
+        """All at once, so that each page finds its own in the cache. A scan that was refused stays so.
+
+        An implausible segmentation casts doubt on the probability too, so it joins the scan's warnings.
+        """
         if not self.measures:
             return []
         scans = [item.scan for item in usable(items)]
         found = iter(parallel_map(self.prepare.measure, scans, label="Measuring", scheduler=self.prepare.scheduler))
-        return [next(found) if item.status == "ok" else Measurement(item.scan, item.status) for item in items]
+        measured = [next(found) if item.status == "ok" else Measurement(item.scan, item.status) for item in items]
+        for item, own in zip(items, measured, strict=True):
+            item.warnings += [doubt for doubt in own.facts.get("doubts", []) if doubt not in item.warnings]
+        return measured
 
     def _share_tables(self, shares: dict[str, dict[str, np.ndarray]]) -> dict[str, Rows]:
         recipe = self.model.recipe

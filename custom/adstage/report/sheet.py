@@ -75,7 +75,7 @@ def _volumes(measured: Measurement, reference: Reference) -> dict[str, Any]:
     tissues = [{spoken(name).capitalize(): cell(name) for name in TISSUES}]
     text = f"There are no centiles, since {reference.misfit(measured)}."
     if measured.parts:
-        text = f"Only part of the brain is in view, and a part of a structure is not its volume. {text}"
+        text = f"Some of the brain is out of view or not intact, and a part of a structure is not its volume. {text}"
     return {"tables": [rows, tissues], "text": text}
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from adstage.anatomy.change import KINDS, MIN_YEARS, Change, changes, histories, shipped_bands
+from adstage.anatomy.change import KINDS, MIN_YEARS, Change, changes, histories, inconsistencies, shipped_bands, undated
 from adstage.anatomy.hemispheres import STRUCTURES
 from adstage.anatomy.plausibility import spoken
 from adstage.anatomy.reference import Reference
 from adstage.anatomy.volumes import NAMES, Measurement
+from adstage.errors import some
 from adstage.files import safe_name, write_csv, write_text
 from adstage.ledger import Ledger
 from adstage.machine import parallel_map
@@ -80,12 +81,13 @@ def _change_row(subject: str, name: str, change: Change) -> dict[str, object]:
 def _change_notes(history: History, found: Mapping[str, Change]) -> list[str]:
     notes = [f"{own.scan.name}: {remark}" for _, own in history for remark in own.warnings if own.volumes]
     notes += [f"{own.scan.name} was not measured: {own.status}" for _, own in history if own.status != "ok"]
-    if "intracranial" in found and found["intracranial"].verdict != "no change":
-        notes.append(
-            f"The intracranial volume differs by {found['intracranial'].percent:+.1f}%, but a skull does not change. "
-            "Check that these are one person, and one scanner, before you read anything into the other volumes."
-        )
-    return notes
+    return inconsistencies(history, found) + notes
+
+
+def undated_notes(measured: Sequence[Measurement]) -> list[str]:
+    if not (names := undated(measured)):
+        return []
+    return [f"No change is reported for {some(names)}: a person's scans need dates, or visits such as bl and m12."]
 
 
 def _change_text(found: Mapping[str, Change]) -> tuple[str, str]:
@@ -146,12 +148,13 @@ def _write_changes(folder: Ledger, measured: Sequence[Measurement], predictions:
     for subject, history in histories(measured).items():
         found, page = changes(history), folder.free_file(f"change/{safe_name(subject)}", ".html")
         write_text(page, _change_page(subject, history, found, predictions))
-        rows += [_change_row(subject, name, change) for name, change in found.items()]
+        warnings = "; ".join(_change_notes(history, found))
+        rows += [_change_row(subject, name, change) | {"warnings": warnings} for name, change in found.items()]
         link = Link(subject, f"change/{page.name}")
-        people.append({"Person": link, "Scans": len(history), "Finding": _change_text(found)[0]})
+        people.append({"Person": link, "Scans": len(history), "Finding": _change_text(found)[0], "Remarks": warnings})
     if rows:
         write_csv(folder.free_file("change", ".csv"), pd.DataFrame(rows))
-    return Section("Change over time", tables={"": people} if people else {})
+    return Section("Change over time", " ".join(undated_notes(measured)), {"": people} if people else {})
 
 
 def write_volumes(

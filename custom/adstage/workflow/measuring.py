@@ -17,7 +17,7 @@ from adstage.model.store import open_model
 from adstage.notes import say
 from adstage.report.page import Link, Section, write_page
 from adstage.report.sheet import Sheet
-from adstage.report.volumes import hippocampal_cells, remarks_on, volume_table, write_volumes
+from adstage.report.volumes import hippocampal_cells, remarks_on, undated_notes, volume_table, write_volumes
 from adstage.workflow.config import RunningConfig
 from adstage.workflow.job import fail_if_any_refused, job
 from adstage.workflow.output import OutputFolder
@@ -60,8 +60,17 @@ def _write(folder: OutputFolder, measured: Sequence[Measurement], page: WritePag
         }
         for own in measured
     ]
-    sections = [changes, Section("Scans", f"Centiles are among {page.reference}.", {"": rows})]
+    text = f"Centiles are among {page.reference}." if any(map(page.reference.centiles, good)) else ""
+    sections = [changes, Section("Scans", text, {"": rows})]
     write_page(folder.file("report.html"), "Volumes", f"{len(good)} of {len(measured)} scans measured.", sections)
+
+
+def _summary(measured: Sequence[Measurement], reference: Reference) -> list[str]:
+    remarks = [remarks_on(own, reference) for own in measured if own.status == "ok"]
+    if len(measured) > 1:
+        return [f"{len(remarks)} of {len(measured)} scans measured, {sum(map(bool, remarks))} of them with warnings."]
+    cells = hippocampal_cells(measured[0], reference)
+    return [" ".join(f"{name}: {text}." for name, text in cells.items() if text), *remarks]
 
 
 def measure_scans(
@@ -79,13 +88,9 @@ def measure_scans(
     if folder is not None:
         folder.check()
     measured = parallel_map(measure, scans, label="Measuring", scheduler=scheduler)
-    for own in measured if not quiet and len(measured) == 1 and measured[0].status == "ok" else ():
-        cells = [f"{name}: {text}." for name, text in hippocampal_cells(own, reference).items() if text]
-        say("\n".join(filter(None, [" ".join(cells), remarks_on(own, reference)])))
-    if not quiet and len(measured) > 1:
-        good = [own for own in measured if own.status == "ok"]
-        remarked = sum(bool(remarks_on(own, reference)) for own in good)
-        say(f"{len(good)} of {len(measured)} scans measured, {remarked} of them with warnings.")
+    if not quiet:
+        for line in filter(None, [*_summary(measured, reference), *undated_notes(measured)]):
+            say(line)
     if folder is not None:
         with job(folder, config, None, quiet=quiet):
             _write(folder, measured, WritePage(measure, reference))

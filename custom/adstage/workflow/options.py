@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
+from adstage.cohort.cohort import SEXES
 from adstage.data.augment import Augment
 from adstage.errors import InputError
 from adstage.preprocess.bold import BoldSettings
@@ -55,7 +56,7 @@ class Options(BaseModel):
     split: Literal["person", "slice"] | None = Field(None, description="person or slice")
     image_kind: str | None = Field(None, pattern=r"\S", description="a name such as grey-matter")
     reference: Literal["shipped", "controls"] | None = Field(None, description="shipped or controls")
-    sex: Literal["F", "M"] | None = Field(None, description="F or M")
+    sex: str | None = Field(None, pattern=f"(?i)^({'|'.join(SEXES)})$", description="F or M")
     age: float | None = Field(None, ge=0, le=120, description="a number of years from 0 to 120")
     folds: int | None = Field(None, ge=2, description="a whole number of 2 or more")
     repeats: Count = None

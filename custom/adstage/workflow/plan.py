@@ -156,6 +156,8 @@ def make_recipe(
         notes.add(f"The classes were taken in the order {', '.join(ordered)}; --classes sets it, healthy first.")
     chosen = _choose_inputs(cohort, settings.model, inputs, scores)
     columns = choose_scores(cohort, scores) if "scores" in chosen else []
+    if "volumes" in chosen and not {"t1", "texture"} & set(chosen):
+        notes.add("No image is an input, so of the network only its last linear layer is left.")
     tissue = bool(settings.tissue) and "t1" in chosen
     layout = _choose_layout(settings) if {"t1", "texture", "volumes"} & set(chosen) else layouts.Layout()
     recipe = Recipe(
