@@ -49,7 +49,7 @@ def _label(studies: Path, name: str) -> Iterator[Row]:
             yield _row(
                 "Start the server", "MONAI Label", seconds(lambda: any("Serving" in line for line in server.stdout))
             )
-            for task in ("stage", "stage_map"):
+            for task in ("stage", "stage_map", "anatomy"):
                 url = f"http://127.0.0.1:{port}/infer/{task}?image={name}"
                 first, warm = (
                     seconds(lambda url=url: requests.post(url, timeout=99).raise_for_status(), n) for n in (1, 3)
@@ -69,6 +69,7 @@ def interfaces(bench: Bench) -> Iterator[Row]:
     ours, stock = ("-m", "adstage"), ("-m", "monai.bundle", "run", "--config_file")
     yield _row("--help", "adstage", process(*ours, "--help")[0])
     yield _twice(bench, "Predict one head", "adstage", *ours, "predict", head)
+    yield _twice(bench, "Measure one head", "adstage", *ours, "measure", head)
     yield _twice(
         bench, "Predict one head", "monai.bundle", *stock, resource("configs", "inference.json"), "--data", head
     )

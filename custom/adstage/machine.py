@@ -84,3 +84,5 @@ def parallel_map(
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(cores)
+        if platform.libc_ver()[0] == "glibc":  # no other thread could reuse what the pool's have freed
+            ctypes.CDLL(None).malloc_trim(0)

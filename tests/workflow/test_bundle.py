@@ -3,6 +3,7 @@ import re
 import subprocess
 
 import numpy as np
+import pandas as pd
 import pytest
 from monai.bundle import ConfigWorkflow, verify_metadata, verify_net_in_out
 from nilearn.datasets.struct import MNI152_FILE_PATH
@@ -10,7 +11,7 @@ from nilearn.datasets.struct import MNI152_FILE_PATH
 from adstage.cohort.cohort import read_cohort_table
 from adstage.model.store import open_model
 from adstage.study.export import metadata_of
-from support import ROOT, adstage, metrics, predictions, probabilities, python
+from support import ROOT, adstage, metrics, predictions, probabilities, python, volumes
 
 CONFIGS = ROOT / "configs"
 TENSOR = {"required": ["type", "format", "num_channels", "spatial_shape", "dtype", "value_range"]}
@@ -109,6 +110,15 @@ def test_a_stored_run_still_gives_its_answers(tmp_path, run):
     adstage("evaluate", "--data", stored / "format1" / "cohort.csv", "--run", stored / run, "--out", tmp_path)
     np.testing.assert_allclose(probabilities(tmp_path), probabilities(stored / run), atol=1e-4)
     assert metrics(tmp_path)["baselines"].keys() == metrics(stored / run)["baselines"].keys()
+
+
+def test_a_stored_run_with_volumes_and_its_own_reference_still_gives_its_answers(tmp_path):
+    stored = ROOT / "tests" / "stored" / "format4" / "volumes"
+    adstage("predict", MNI152_FILE_PATH, "--space", "mni", "--age", 70, "--run", stored, "--out", tmp_path)
+    expected = json.loads((stored / "template.json").read_text())
+    found = pd.concat([predictions(tmp_path), volumes(tmp_path)], axis=1).iloc[0]
+    assert found[list(expected)].to_dict() == pytest.approx(expected, rel=5e-3)
+    assert "segmenter" not in str(found["warnings"])
 
 
 def test_an_installed_wheel_predicts_with_the_shipped_model(tmp_path):

@@ -13,6 +13,7 @@ from adstage.preprocess.geometry import Grid, Volume
 from adstage.preprocess.template import HIPPOCAMPUS, template
 
 STRUCTURES = ("hippocampus", "amygdala", "temporal_horn", "lateral_ventricle")
+GREY_STRUCTURES = STRUCTURES[:2]
 TISSUES = ("grey_matter", "white_matter", "intracranial")
 SIDES = {"left": np.diag([-1.0, 1, 1, 1]), "right": np.eye(4)}  # from the right hemisphere to this one
 GRIDS = {  # of the right hemisphere, each reaching a little over the midline

@@ -5,15 +5,14 @@ from collections.abc import Mapping
 import cc3d
 import numpy as np
 
-from adstage.anatomy.hemispheres import STRUCTURES
+from adstage.anatomy.hemispheres import GREY_STRUCTURES, STRUCTURES
 from adstage.anatomy.segmenter import Hemisphere
 from adstage.errors import ScanError
 
-GREY_STRUCTURES = ("hippocampus", "amygdala")
 USUAL_MM3 = {"hippocampus": (2000, 7500), "amygdala": (400, 2500)}  # in template space, from severe atrophy to youth
 IMPOSSIBLE = 1.5  # times beyond those
 MAX_ASYMMETRY, MIN_CERTAINTY, MIN_ONE_PIECE = 1.4, 0.6, 0.9
-GREY, MAX_FLUID = (0.3, 0.95), 0.6  # median intensities, where white matter is 1
+GREY, MAX_FLUID = (0.55, 0.85), 0.67  # median intensities, as scaled: fluid is near 0.35, grey matter 0.7, white 1
 INTRACRANIAL_ML, BRAIN_SHARE = (900, 2300), (0.5, 0.9)
 MIN_VOXELS = 200  # a slab may only graze a structure
 

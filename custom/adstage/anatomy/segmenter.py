@@ -5,13 +5,23 @@ import threading
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+import cc3d
 import numpy as np
 import torch
 import torch.nn.functional as F
 from monai.bundle.config_parser import ConfigParser
 from torch import Tensor, nn
 
-from adstage.anatomy.hemispheres import GRIDS, SIDES, STRIDE, STRUCTURES, in_view, network_input, scaled
+from adstage.anatomy.hemispheres import (
+    GREY_STRUCTURES,
+    GRIDS,
+    SIDES,
+    STRIDE,
+    STRUCTURES,
+    in_view,
+    network_input,
+    scaled,
+)
 from adstage.files import read_json, resource
 from adstage.preprocess.cache import content_hash
 from adstage.preprocess.geometry import Grid, Volume, bounding_box
@@ -22,6 +32,7 @@ NUMBERS = {
     for (place, structure), side in itertools.product(enumerate(STRUCTURES), SIDES)
 }
 HAZE = 0.02  # lower probabilities count as none, or a large empty region would add up to a volume
+ISLAND = 0.05  # of a structure
 _BUILDING = threading.Lock()
 
 
@@ -80,6 +91,16 @@ def _reached(grid: Grid, fields: list[Grid]) -> Grid:
     return grid
 
 
+def _drop_islands(shares: Tensor) -> None:
+    """For a structure that is one piece. A larger second piece stays, and is a sign of failure."""
+    inside = (shares > 0).contiguous()
+    pieces, values = (
+        torch.from_numpy(cc3d.connected_components(inside.numpy())[inside.numpy()].astype(int)),
+        shares[inside],
+    )
+    shares[inside] = values * (torch.bincount(pieces, values)[pieces] > ISLAND * values.sum())
+
+
 def _hemispheres(brain: Volume, fields: list[Grid], part: str) -> dict[str, Hemisphere]:
     """Both sides go through the network together: torch's convolutions are much slower on one small volume."""
     if not min((right := _reached(GRIDS[part], fields)).shape):
@@ -97,6 +118,9 @@ def _hemispheres(brain: Volume, fields: list[Grid], part: str) -> dict[str, Hemi
     own_half = inputs[:, 1:2] > 0  # tissues have no side, so each hemisphere counts them up to the midline
     shares = logits.softmax(1)[:, 1:] if part == "structures" else logits.sigmoid() * own_half
     F.threshold(shares, HAZE, 0, inplace=True).mul_(seen[:, None])
+    if part == "structures":
+        for own, name in itertools.product(shares, GREY_STRUCTURES):
+            _drop_islands(own[STRUCTURES.index(name)])
     return {
         side: Hemisphere(Volume(shares[index], grids[index].affine), seen[index], values[index])
         for index, side in enumerate(SIDES)

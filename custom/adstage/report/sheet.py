@@ -14,6 +14,7 @@ from adstage.cohort.demographics import sex_of
 from adstage.cohort.scans import Scan
 from adstage.model.store import Model
 from adstage.preprocess.geometry import Volume
+from adstage.preprocess.quality import THICK_MM
 from adstage.preprocess.t1 import Aligned
 from adstage.report import brains, plots, viewer
 from adstage.report.page import Section, rendered, with_interval
@@ -34,7 +35,9 @@ def _meanings(model: Model) -> str:
     stated = [f"“{name}” means {recipe.meanings[name]}." for name in recipe.classes[::-1] if name in recipe.meanings]
     if len(stated) < len(recipe.classes):
         unstated = " and ".join(f"“{name}”" for name in recipe.classes if name not in recipe.meanings)
-        stated.append(f"The model's training cohort decides what {unstated} mean: a scan looks like theirs, no more.")
+        stated.append(
+            f"The model's training cohort defines {unstated}; the result says whose scans this one resembles."
+        )
     return " ".join(stated)
 
 
@@ -106,6 +109,8 @@ class Sheet:
             certainties = [own[name]["certainty"] for name in own if name.startswith("hippocampus")]
             figures |= measured.facts.get("quality", {}) | ({"certainty": min(certainties)} if certainties else {})
             doubts += measured.warnings if measured.status == "ok" else [f"no volumes: {measured.status}"]
+        if figures.get("voxel_mm", 0) > THICK_MM and not any(doubt.startswith("thick") for doubt in doubts):
+            doubts.append(f"thick slices ({figures['voxel_mm']:.1f} mm)")  # only a raw head has been told so
         source = self.facts.get("source") and f"Read from {self.facts['source']}."
         return {"rows": quality_rows(figures), "doubts": list(dict.fromkeys(doubts)), "source": source}
 

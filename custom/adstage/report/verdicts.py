@@ -45,7 +45,7 @@ class Verdict:
         """Why the result is inconclusive; empty if it is not."""
         first, second = np.argsort(-self.probabilities, kind="stable")[:2]
         if self.probabilities[first] < MIN_ODDS * self.probabilities[second]:
-            return f"it is not {MIN_ODDS} times as likely as {self.classes[second]}"
+            return f"that is less than twice the probability of {self.classes[second]}"
         if self.members is not None and (others := self.members.argmax(1) != first).mean() > MAX_DISSENT:
             return f"{others.sum()} of the model's {len(others)} members prefer another class"
         return ""

@@ -49,7 +49,7 @@ def main(data: Path, out: Path) -> None:
         parallel_map(MeasureScan(Cache()), scans, label="Measuring")
         for scans in (healthy_scans(data), repeated_scans(data))
     )
-    people = {own.scan.subject for own in healthy if "intracranial" in own.volumes}
+    people = {own.scan.subject for own in healthy if not own.parts and own.status == "ok"}
     counts = [f"{sum(name.startswith(start) for name in people)} of {source}" for start, source in SOURCES.items()]
     write_json(out / "reference.json", asdict(Reference.fit(healthy, " and ".join(counts), STRUCTURES_ONLY)))
     write_json(out / "rescans.json", fit_bands(pairs_of(healthy + repeated)))
