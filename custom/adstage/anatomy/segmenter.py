@@ -94,10 +94,8 @@ def _reached(grid: Grid, fields: list[Grid]) -> Grid:
 def _drop_islands(shares: Tensor) -> None:
     """For a structure that is one piece. A larger second piece stays, and is a sign of failure."""
     inside = (shares > 0).contiguous()
-    pieces, values = (
-        torch.from_numpy(cc3d.connected_components(inside.numpy())[inside.numpy()].astype(int)),
-        shares[inside],
-    )
+    numbered = cc3d.connected_components(inside.numpy())[inside.numpy()]
+    pieces, values = torch.from_numpy(numbered.astype(int)), shares[inside]
     shares[inside] = values * (torch.bincount(pieces, values)[pieces] > ISLAND * values.sum())
 
 

@@ -44,7 +44,7 @@ class Cohort:
 
     @property
     def simulated(self) -> bool:
-        return any(scan.cells.get("source") == "simulated" for scan in self.scans)
+        return any(scan.is_simulated for scan in self.scans)
 
 
 def _read_data_list(path: Path) -> Table:

@@ -33,6 +33,10 @@ class Scan:
     ordered: bool = True  # whether it is certain which of this person's scans came first
 
     @property
+    def is_simulated(self) -> bool:
+        return self.cells.get("source") == "simulated"
+
+    @property
     def is_picture(self) -> bool:
         return bool(self.images) and is_picture(self.images[0])
 

@@ -41,30 +41,27 @@ def _meanings(model: Model) -> str:
     return " ".join(stated)
 
 
-def _volumes(measured: Measurement, reference: Reference) -> dict[str, Any]:
-    """Charts where the reference fits this head, and otherwise a table."""
-    whole, scan = measured.volumes, measured.scan
-    if whole and not reference.misfit(measured):
-        sex = "of this sex" if sex_of(scan) else "of either sex"
-        text = (
-            f"Millilitres by age, among healthy people {sex} and this head size. Bands: centiles 5 to 95 and 25 to 75. "
-        )
-        if reason := reference.objection(measured):
-            text += f"There are no centiles, since {reason}; the dashed line is this scan. "
-        charts = []
-        for side, tissue in zip(SIDES, TISSUES, strict=False):
-            row = [
-                name for name in (*(f"{own}_{side}" for own in STRUCTURES), tissue) if name in reference.coefficients
-            ]
-            charts += [plots.centile_plot(name, measured, reference) if name in whole else None for name in row]
-        others = [
-            f"{spoken(name)} {plots.millilitres(whole[name])}" for name in TISSUES if name not in reference.coefficients
-        ]
-        return {
-            "plots": charts,
-            "others": ", ".join(others).capitalize(),
-            "text": f"{text}The reference is {reference}.",
-        }
+def _charted(measured: Measurement, reference: Reference) -> dict[str, Any]:
+    """A row of charts for each side, and in words the volumes that the reference has no curve for."""
+    whole, curves = measured.volumes, reference.coefficients
+    rows = [[*(f"{name}_{side}" for name in STRUCTURES), tissue] for side, tissue in zip(SIDES, TISSUES, strict=False)]
+    names = [name for row in rows for name in row if name in curves]
+    others = [f"{spoken(name)} {plots.millilitres(whole[name])}" for name in TISSUES if name not in curves]
+    sex = "this sex" if sex_of(measured.scan) else "either sex"
+    text = f"Millilitres by age, among healthy people of {sex} and this head size. "
+    text += "Bands: centiles 5 to 95 and 25 to 75. "
+    if reason := reference.objection(measured):
+        text += f"There are no centiles, since {reason}; the dashed line is this scan. "
+    return {
+        "plots": [plots.centile_plot(name, measured, reference) if name in whole else None for name in names],
+        "others": ", ".join(others).capitalize(),
+        "text": f"{text}The reference is {reference}.",
+    }
+
+
+def _tabled(measured: Measurement, reference: Reference) -> dict[str, Any]:
+    """For a head that the reference does not fit."""
+    whole = measured.volumes
 
     def cell(name: str) -> str:
         if name in whole:
@@ -148,10 +145,11 @@ class Sheet:
         values: dict[str, Any] = {"title": self.scan.name, "lead": person(self.scan), "quality": quality}
         notes = [warning for warning in self.warnings if warning not in quality["doubts"]]
         if self.model and self.verdict:
-            values |= {"result": self._result(self.model, self.verdict), "simulated": self.model.recipe.simulated}
+            values["result"] = self._result(self.model, self.verdict)
         if measured and reference and measured.status == "ok":
-            values["volumes"] = _volumes(measured, reference)
+            values["volumes"] = (_tabled if reference.misfit(measured) else _charted)(measured, reference)
             notes += reference.remarks(measured)
         if self.aligned:
             values["slices"] = self._slices(self.aligned)
-        return rendered("scan.html", notes=notes, sections=self.sections, **values)
+        simulated = self.scan.is_simulated or bool(self.model and self.model.recipe.simulated)
+        return rendered("scan.html", notes=notes, sections=self.sections, simulated=simulated, **values)

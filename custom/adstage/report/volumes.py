@@ -140,7 +140,7 @@ def _change_page(subject: str, history: History, found: Mapping[str, Change], pr
     sections = [Section("From the first scan to the last", tables={"": rows, "Scans": scans})]
     (lead, text), notes = _change_text(found), _change_notes(history, found)
     values = {"title": f"{subject}: change over time", "lead": lead, "notes": notes, "sections": sections}
-    return rendered("change.html", plots=charts, text=text, **values)
+    return rendered("change.html", plots=charts, text=text, simulated=history[0][1].scan.is_simulated, **values)
 
 
 def _write_changes(folder: Ledger, measured: Sequence[Measurement], predictions: pd.DataFrame | None) -> Section:

@@ -62,7 +62,8 @@ def _write(folder: OutputFolder, measured: Sequence[Measurement], page: WritePag
     ]
     text = f"Centiles are among {page.reference}." if any(map(page.reference.centiles, good)) else ""
     sections = [changes, Section("Scans", text, {"": rows})]
-    write_page(folder.file("report.html"), "Volumes", f"{len(good)} of {len(measured)} scans measured.", sections)
+    lead, simulated = f"{len(good)} of {len(measured)} scans measured.", any(own.scan.is_simulated for own in good)
+    write_page(folder.file("report.html"), "Volumes", lead, sections, simulated=simulated)
 
 
 def _summary(measured: Sequence[Measurement], reference: Reference) -> list[str]:

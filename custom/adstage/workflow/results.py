@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from adstage.cohort.cohort import SEXES, Cohort
+from adstage.cohort.cohort import Cohort
+from adstage.cohort.demographics import sex_of
 from adstage.cohort.scans import Scan
 from adstage.data.prepared import Prepared
 from adstage.files import write_csv, write_json
@@ -43,9 +44,9 @@ class Result(NamedTuple):
 
 
 def _subgroups(scans: Sequence[Scan]) -> dict[str, np.ndarray]:
-    spelled = [scan.cells.get("sex", "").lower() if "sex" in scan.numbers else "" for scan in scans]
+    sexes = [sex_of(scan) or scan.cells["sex"].lower() if "sex" in scan.numbers else "" for scan in scans]
     columns = {
-        "sex": np.array(["FM"[int(SEXES[sex])] if sex in SEXES else sex for sex in spelled]),
+        "sex": np.array(sexes),
         "site": np.array([scan.cells.get("site", "") for scan in scans]),
     }
     groups = {
@@ -75,7 +76,7 @@ def compile_metrics(
         "calibration": reliability(scored),
         "model": model.name,
         "inputs": recipe.inputs,
-        "simulated": recipe.simulated or any(scan.cells.get("source") == "simulated" for scan in scans),
+        "simulated": recipe.simulated or any(scan.is_simulated for scan in scans),
         **({"warning": SHARED} if SHARED in notes.texts else {}),
     }
 
