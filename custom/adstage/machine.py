@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 MAX_SCAN_THREADS = 8  # each holds about 1.5 GB while it works on a raw head
+_KEEPS_MEMORY = threading.Event()
 
 
 def rank() -> int:
@@ -47,6 +49,7 @@ def keep_freed_memory() -> None:
         mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_max, 0)
+        _KEEPS_MEMORY.set()
 
 
 @contextmanager
@@ -84,5 +87,5 @@ def parallel_map(
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(cores)
-        if platform.libc_ver()[0] == "glibc":  # no other thread could reuse what the pool's have freed
+        if _KEEPS_MEMORY.is_set():  # no other thread could reuse what the pool's have freed
             ctypes.CDLL(None).malloc_trim(0)
