@@ -43,10 +43,12 @@ benchmark: .venv/label .venv-peers/installed
 # Retrain the shipped model.
 IMPAIRED := a Clinical Dementia Rating of 0.5 or more: very mild dementia or worse, as a clinician rated it, with no test for Alzheimer pathology
 model: .venv/installed
-	$(BIN)/adstage cv --data $(DATA)/oasis1/cohort.csv --model xfasnet --folds 5 --repeats 3 --development \
+	$(BIN)/python -m adstage.study.shipped $(DATA) adstage_shipped/cohort.csv
+	$(BIN)/adstage cv --data adstage_shipped/cohort.csv --overlay shipped --folds 5 --repeats 3 --development \
+		--teacher fs_hippocampus,fs_amygdala,fs_temporal_horn \
 		--meanings '{"control": "a Clinical Dementia Rating (CDR) of 0", "impaired": "$(IMPAIRED)"}' \
-		--scheduler local --threads 1 --out adstage_shipped
-	$(BIN)/adstage export --run adstage_shipped --out adstage_shipped/export --no-onnx
+		--scheduler local --threads 1 --out adstage_shipped/study
+	$(BIN)/adstage export --run adstage_shipped/study --out adstage_shipped/export --no-onnx
 	mkdir -p bundle/models
 	cp adstage_shipped/export/adstage_model/models/* bundle/models/
 	cp adstage_shipped/export/adstage_model/configs/metadata.json configs/

@@ -11,6 +11,7 @@ import commands
 import importing
 import kernels
 import release
+import shipped
 import training
 from adstage.machine import keep_freed_memory
 from tools import Bench
@@ -25,6 +26,10 @@ PARTS = {
     "scale": commands.scale,
     "import": importing.downloads,
     "fusion": training.fusion,
+    "whole-brain": training.whole_brain,
+    "shipped-ages": shipped.ages,
+    "shipped-scanners": shipped.scanners,
+    "shipped-parts": shipped.parts,
     "anatomy": anatomy.accuracy,
     "anatomy-cost": anatomy.cost,
     "gate": admission.margins,

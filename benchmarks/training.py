@@ -1,4 +1,4 @@
-"""Training: speed against a stock MONAI bundle, a step at the paper's size, and whether fusion helps."""
+"""Training: speed against a stock MONAI bundle, a step at the paper's size, and accuracy on whole brains."""
 
 import time
 from collections import Counter
@@ -10,6 +10,7 @@ import torch
 
 from adstage.files import read_json
 from adstage.report.page import with_interval
+from adstage.report.results import BASELINES
 from adstage.stats.scores import score
 from adstage.study.simulate import simulate_cohort
 from adstage.workflow.runner import configured, run
@@ -116,3 +117,14 @@ def fusion(bench: Bench) -> Iterator[Row]:
         run("train", **options, model=model, inputs=inputs, out=out, layout={"spacing": 4})
         metrics = read_json(out / "metrics.json")
         yield {"Network": metrics["model"], "Inputs": inputs, "AUC": with_interval(metrics["auc"])}
+
+
+def whole_brain(bench: Bench) -> Iterator[Row]:
+    """Older against younger on IXI, half held out. The first run also aligns and measures the heads."""
+    words = ["-m", "adstage", "train", "--data", bench.data / "ixi" / "cohort.csv", "--test_fraction", 0.5]
+    for number, model in enumerate(("xfasnet", "gscanet")):
+        took, peak, _ = process(*words, "--model", model, "--out", bench.scratch / model)
+        metrics = read_json(bench.scratch / model / "metrics.json")
+        others = {BASELINES[name]: with_interval(own["auc"]) for name, own in metrics["baselines"].items()}
+        costs = {"Cache": "aligned heads" if number else "empty", "Seconds": took, "Peak (GB)": peak}
+        yield {"Network": model, "AUC": with_interval(metrics["auc"]), **others, **costs}

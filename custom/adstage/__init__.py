@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from adstage.api import InputError, Result, cross_validate, evaluate, measure, predict, train
 
 __all__ = ["InputError", "Result", "cross_validate", "evaluate", "measure", "predict", "train"]
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # MLflow reports usage to its makers unless told otherwise, and MONAI imports it.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")

@@ -11,6 +11,7 @@ from adstage.cohort.audit import confounds
 from adstage.cohort.scans import Scan
 from adstage.model.known import range_of
 from adstage.model.store import open_model
+from adstage.study.shipped import shipped_cohort
 from adstage.study.simulate import simulate_cohort
 from support import ROOT, SMALL, adstage, edited, metrics, predictions, probabilities, same_weights, save
 
@@ -102,9 +103,9 @@ def test_a_code_in_training_is_the_same_as_an_empty_cell(cohort, tmp_path, capsy
 
 def test_the_shipped_model_says_first_that_a_person_is_too_young(shared, tmp_path):
     slab = shared / "oasis1" / "slabs" / "OAS1_0012_MR1.nii.gz"
-    (tmp_path / "c.csv").write_text(f"image,space,age\n{slab},mni,30\n")
+    (tmp_path / "c.csv").write_text(f"image,space,age\n{slab},mni,12\n")
     adstage("predict", tmp_path / "c.csv", "--out", tmp_path / "out")
-    ages = pd.read_csv(shared / "oasis1" / "cohort.csv")["age"]
+    ages = shipped_cohort(shared)["age"]
     said = f"training range, {ages.min():g} to {ages.max():g}"
     assert said in predictions(tmp_path / "out")["warnings"].item()
     assert said in (tmp_path / "out" / "report.html").read_text().partition("<h2>")[0]

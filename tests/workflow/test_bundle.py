@@ -121,6 +121,13 @@ def test_a_stored_run_with_volumes_and_its_own_reference_still_gives_its_answers
     assert "segmenter" not in str(found["warnings"])
 
 
+def test_a_stored_run_with_band_passed_pictures_and_a_sparse_head_still_gives_its_answers(tmp_path):
+    stored = ROOT / "tests" / "stored" / "format4" / "pictures"
+    adstage("predict", stored / "simulated.png", "--run", stored, "--out", tmp_path)
+    expected = json.loads((stored / "simulated.json").read_text())
+    assert predictions(tmp_path)["p_AD"].item() == pytest.approx(expected["p_AD"], abs=1e-4)
+
+
 def test_an_installed_wheel_predicts_with_the_shipped_model(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     subprocess.run(["git", "-C", ROOT, "checkout-index", "--all", f"--prefix={source}/"], check=True)

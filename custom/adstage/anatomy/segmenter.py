@@ -99,7 +99,7 @@ def _drop_islands(shares: Tensor) -> None:
     shares[inside] = values * (torch.bincount(pieces, values)[pieces] > ISLAND * values.sum())
 
 
-def _hemispheres(brain: Volume, fields: list[Grid], part: str) -> dict[str, Hemisphere]:
+def hemispheres_of(brain: Volume, fields: list[Grid], part: str) -> dict[str, Hemisphere]:
     """Both sides go through the network together: torch's convolutions are much slower on one small volume."""
     if not min((right := _reached(GRIDS[part], fields)).shape):
         return {}
@@ -127,7 +127,7 @@ def _hemispheres(brain: Volume, fields: list[Grid], part: str) -> dict[str, Hemi
 
 def segment(brain: Volume, fields: list[Grid], device: torch.device | str = "cpu") -> dict[str, dict[str, Hemisphere]]:
     """The ``structures`` and the ``tissues`` of each side, as far as they lie inside all the ``fields`` of view."""
-    return {part: _hemispheres(brain.holding(brain.data.to(device)), fields, part) for part in GRIDS}
+    return {part: hemispheres_of(brain.holding(brain.data.to(device)), fields, part) for part in GRIDS}
 
 
 def label_map(structures: dict[str, Hemisphere], grid: Grid) -> Tensor:

@@ -24,6 +24,7 @@ class Prepared:
     numeric: list[float] = field(default_factory=list)
     measured: Measurement | None = None  # within the recipe's region
     volumes: list[float] = field(default_factory=list)  # the recipe's, for the baselines
+    weight: float = 1.0  # in training
 
     @property
     def views(self) -> int:

@@ -1,4 +1,4 @@
-"""Training targets graded by clinical scores."""
+"""Training targets graded by clinical scores, and by any other numbers that can teach."""
 
 from collections.abc import Sequence
 
@@ -6,26 +6,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adstage.cohort.scans import Scan
-from adstage.features.scores import usual_scores
+from adstage.data.prepared import Prepared
 
 
-def graded(scans: Sequence[Scan], targets: Tensor, share: float) -> Tensor:
-    """One-hot targets, moved by ``share`` towards what a logistic regression on these scans' scores expects.
+def graded(items: Sequence[Prepared], targets: Tensor, names: Sequence[str], share: float) -> Tensor:
+    """One-hot targets, moved by ``share`` towards what a logistic regression on the named columns expects.
 
     A patient who scores like a control often looks like one too, and a hard target would teach the network noise.
-    Scores shape only these targets; the model does not read them. A scan that lacks one keeps its hard target.
+    The columns shape only these targets. A scan that lacks one keeps its hard target, and one of little weight has no
+    say in the regression.
     """
     from sklearn.linear_model import LogisticRegression
-    from sklearn.preprocessing import scale
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
 
-    names = usual_scores(scans)
-    scores = np.array([[scan.numbers.get(name, np.nan) for name in names] for scan in scans])
+    scores = np.array([[item.scan.numbers.get(name, np.nan) for name in names] for item in items])
     known, labels = np.isfinite(scores).all(1), targets.argmax(1).numpy()
-    if not names or set(labels[known]) != set(range(targets.shape[1])):
+    fitted = known & np.array([item.weight == 1 for item in items])
+    if not names or set(labels[fitted]) != set(range(targets.shape[1])):
         return targets
-    inputs = scale(scores[known])
-    expected = LogisticRegression(C=15 / len(inputs)).fit(inputs, labels[known]).predict_proba(inputs)
+    regression = make_pipeline(StandardScaler(), LogisticRegression(C=15 / fitted.sum()))
+    expected = regression.fit(scores[fitted], labels[fitted]).predict_proba(scores[known])
     moved = targets.clone()
     moved[known] = targets[known].lerp(torch.from_numpy(expected).float(), share)
     return moved

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from adstage.data.prepared import Prepared
 from adstage.data.targets import graded
+from adstage.features.scores import usual_scores
 
 MAX_HELD_BYTES, MAX_BATCH_VALUES, MAX_BATCH_VIEWS = 500_000_000, 4_000_000, 64
 Sample = dict[str, Any]
@@ -32,12 +33,13 @@ class Views(Sequence[Sample]):
     """The ``data`` of any MONAI dataset, with one sample a view.
 
     A sample holds ``image``, ``numeric``, the class number as ``label`` (-1 if unknown), the name of its ``scan``, and
-    as ``target`` the class shares to train towards.
+    as ``target`` the class shares to train towards. Of the scans whose ``weight`` is under 1, only that share of the
+    views are samples.
 
     Args:
         shape: the channels and sides of a view, for scans that have no image.
         numeric_features: how many numeric inputs each scan has.
-        grading: how far targets move from the label towards what the clinical scores suggest.
+        grading: how far targets move from the label towards what the scores and the ``teacher`` columns suggest.
     """
 
     def __init__(
@@ -48,20 +50,25 @@ class Views(Sequence[Sample]):
         shape: Sequence[int],
         numeric_features: int = 0,
         grading: float = 0.0,
+        teacher: Sequence[str] = (),
     ) -> None:
         self.items, self.classes, self.shape = list(items), list(classes), tuple(shape)
         number = {name: index for index, name in enumerate(classes)}
         self.labels = torch.tensor([number.get(item.scan.label, -1) for item in items], dtype=torch.long)
         self.targets = (self.labels[:, None] == torch.arange(len(classes))).float()
         if grading:
-            self.targets = graded([item.scan for item in items], self.targets, grading)
+            names = list(dict.fromkeys([*usual_scores([item.scan for item in items]), *teacher]))
+            self.targets = graded(items, self.targets, names, grading)
+        self.weights = torch.tensor([item.weight for item in items])
         self.numeric = torch.tensor([item.numeric for item in items]).view(len(items), numeric_features)
         self._of_scan = [
             {"numeric": numeric, "label": label, "target": target, "scan": item.scan.name}
             for item, numeric, label, target in zip(items, self.numeric, self.labels, self.targets, strict=True)
         ]
-        self._places = [(scan, view) for scan, item in enumerate(items) for view in range(item.views)]
-        self._fits_in_memory = len(self) * math.prod(shape) * np.float16().nbytes < MAX_HELD_BYTES
+        places = [(scan, view) for scan, item in enumerate(items) for view in range(item.views)]
+        draws = np.random.default_rng(0).random(len(places))
+        self._places = [place for place, draw in zip(places, draws, strict=True) if draw < items[place[0]].weight]
+        self._fits_in_memory = len(places) * math.prod(shape) * np.float16().nbytes < MAX_HELD_BYTES
         self._held: dict[int, np.ndarray] = {}
         self._transform: Callable[[Sample], Sample] = dict
         self._dtype = torch.float32

@@ -14,7 +14,7 @@ from monai.transforms.spatial.array import SpatialResample
 from torch import Tensor, nn
 
 from adstage.data.views import Views, plain
-from adstage.networks.classifier import Classifier
+from adstage.networks.classifier import Classifier, Member
 from adstage.preprocess.geometry import gaussian
 from adstage.stats.scores import ScanScores, score
 
@@ -108,10 +108,18 @@ def _evidence(change: Tensor, slope: Tensor) -> Tensor:
     return (change * slope).sum(1) * unusual / unusual.mean().clamp(min=1e-30)
 
 
-def _linear_evidence(classifier: Classifier, views: Tensor, target: int) -> Tensor:
+def _slopes(member: Member, numeric: Tensor, target: int) -> Tensor:
+    """How far the target's lead moves with each of the image's logits."""
+    units = torch.eye(len(member.offset), device=numeric.device)
+    numeric = numeric.expand(len(units), -1)
+    moved = member.finish(units, numeric) - member.finish(0 * units, numeric)
+    return moved[:, target] - moved.mean(1)
+
+
+def _linear_evidence(classifier: Classifier, views: Tensor, numeric: Tensor, target: int) -> Tensor:
     """What each voxel adds to the target's lead through the members' linear models."""
     channels, members = classifier.channels(views), classifier.each_member()
-    leads = [m.linear.lead_by_voxel(channels, target) / m.temperature for m in members if m.linear is not None]
+    leads = [m.linear.by_voxel(channels, _slopes(m, numeric, target)) for m in members if m.linear is not None]
     if not leads:
         return views.new_zeros(len(views), *views.shape[2:])
     evidence = torch.stack(leads).mean(0)
@@ -142,7 +150,7 @@ def explain(classifier: Classifier, views: Tensor, numeric: Tensor, target: int)
             slopes = torch.autograd.grad((logits[:, target] - logits.mean(1)).sum(), wanted, materialize_grads=True)
             channels += (slopes[0] * part).abs().transpose(0, 1).flatten(1).sum(1)
             numbers += slopes[1]
-            heat = _linear_evidence(classifier, part, target)
+            heat = _linear_evidence(classifier, part, numeric, target)
             if seen:
                 changes = [seen[index].detach() - members[index].reference_activation for index in seen]
                 each = [_evidence(change, slope) for change, slope in zip(changes, slopes[2:], strict=True)]

@@ -29,8 +29,8 @@ def _encodes_label(name: str, scans: Sequence[Scan]) -> bool:
     return 1 < len(codes) <= 5 and len(pairs) >= 20 and len(set(pairs)) == len(codes) and name != "sex"
 
 
-def choose_scores(cohort: Cohort, named: Names) -> list[str]:
-    """The columns that ``--scores`` names, or else MMSE and CDR sum of boxes where the cohort has them."""
+def choose_scores(cohort: Cohort, named: Names, option: str = "--scores") -> list[str]:
+    """The columns that the option names, or else MMSE and CDR sum of boxes where the cohort has them."""
     names = [key(name) for name in as_list(named)] or usual_scores(cohort.scans)
     if not names:
         raise InputError("The cohort has no mmse or cdr_sb. Name the columns to use with --scores.")
@@ -38,7 +38,7 @@ def choose_scores(cohort: Cohort, named: Names) -> list[str]:
     for name in names:
         if name in (*DIAGNOSES, *sources) or (name not in USUAL_SCORES and _encodes_label(name, cohort.scans)):
             raise InputError(
-                f"The label is derived from {name}, so {name} cannot be an input. Leave it out of --scores."
+                f"The label is derived from {name}, so {name} cannot be an input. Leave it out of {option}."
             )
     check_scores(cohort, names)
     if empty := [name for name in names if not any(name in scan.numbers for scan in cohort.scans)]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from adstage import features
 from adstage.errors import ScanError
 from adstage.features.layout import Layout
+from adstage.features.volumes import structure_features
 from adstage.preprocess import gate, quality
 from adstage.preprocess.correction import bias_field, normalise, tissue_levels
 from adstage.preprocess.evidence import examine
@@ -55,8 +56,8 @@ def admitted(aligned: Aligned, layout: Layout, image_kind: str) -> Aligned:
     return aligned
 
 
-def normalised_brain(aligned: Aligned, layout: Layout) -> Volume:
-    """The scan on the model's grid, with tissue levels fixed on deep voxels that any brain mask keeps."""
+def normalised_brain(aligned: Aligned, layout: Layout) -> tuple[Volume, Tensor]:
+    """The scan on the model's grid, and where it has brain. Tissue levels come from deep voxels that any mask keeps."""
     grid, brain = layout.grid, aligned.brain
     blur = max(LEAST_BLUR_MM, grid.spacing.min() / 2.355)
     depth = brain_depth().on(grid).data
@@ -65,24 +66,28 @@ def normalised_brain(aligned: Aligned, layout: Layout) -> Volume:
     if layout.flatten:  # pipelines leave different shading, and one more fit takes them all to the same image
         values = values - min(quantiles(values[deep], 0.002)[0], 0)
         values = values / bias_field(values, deep, degree=layout.flatten, iterations=12)
-    return Volume(normalise(values, tissue_levels(values[deep])) * present, grid.affine)
+    return Volume(normalise(values, tissue_levels(values[deep])) * present, grid.affine), present
 
 
 def volume_views(
-    aligned: Aligned, layout: Layout, *, t1: bool, texture: dict[str, Any] | None
+    aligned: Aligned, layout: Layout, *, t1: bool, texture: dict[str, Any] | None, structures: Sequence[str] = ()
 ) -> dict[str, np.ndarray]:
-    """``views`` for the network, and a coarse ``sketch`` for the leak audit and the voxel baseline.
+    """``views`` for the network, a coarse ``sketch`` for the leak audit and the voxel baseline, and ``structures``.
 
     For a model that reads only volumes, there is one view without channels.
     """
-    brain = normalised_brain(aligned, layout)
+    brain, present = normalised_brain(aligned, layout)
     channels = [brain.data[None][: int(t1)]]
     if texture is not None:
         channels.append(TextureMaps(**texture)(brain.data, brain_depth().on(brain.grid).data > 0.1))
     spacing = (np.prod(brain.grid.spacing * brain.grid.shape) / SKETCH_VOXELS) ** (1 / 3)
     sketch = brain.smoothed(spacing / 3).coarser(spacing).data[None]
     views = layout.cut(torch.cat(channels).half()).numpy()
-    return {"views": views if views.size else views[:1], "sketch": sketch.half().numpy()}
+    arrays = {"views": views if views.size else views[:1], "sketch": sketch.half().numpy()}
+    if structures:
+        measured = structure_features(brain, present, aligned.field)
+        arrays["structures"] = np.array([measured[name] for name in structures])
+    return arrays
 
 
 def picture_views(paths: Sequence[Path], layout: Layout) -> dict[str, np.ndarray]:

@@ -51,7 +51,8 @@ def calibrate(
     people: float = scores.people_on_side("val")
     if classifier.numeric_features:
         people /= 4  # a regression starts out calibrated
-    expected = (1 - label_smoothing(loss)) * (1 - grading / 2)
+    is_stacked = classifier.each_member()[0].stack is not None  # then a regression on the true labels came last
+    expected = 1.0 if is_stacked else (1 - label_smoothing(loss)) * (1 - grading / 2)
     temperature = fit_temperature(logits[held] + offset, labels[held], people, expected)
     calibrated = copy.deepcopy(classifier)
     for member in calibrated.each_member():

@@ -6,9 +6,9 @@ import warnings
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
 
 from adstage.data.views import Views
+from adstage.fitting.regression import fit_logits
 from adstage.networks.classifier import Classifier, Member
 from adstage.stats.scores import ScanScores, balanced_log_loss
 
@@ -16,7 +16,7 @@ IMAGE_SPREAD = 0.2  # of the prior on the image's part
 
 
 def start_numeric_weights(member: Member, trained: Views) -> None:
-    """Scale the numeric inputs on the training scans, and start their weights at a logistic regression.
+    """Scale the numeric inputs on the training scans, and start any weights for them at a logistic regression.
 
     A few hundred steps at a rate that suits the convolutions would barely move those weights.
     """
@@ -25,12 +25,10 @@ def start_numeric_weights(member: Member, trained: Views) -> None:
         mean, spread = np.nanmean(trained.numeric.numpy(), 0), np.nanstd(trained.numeric.numpy(), 0)
     member.mean.copy_(torch.from_numpy(np.nan_to_num(mean)))
     member.scale.copy_(torch.from_numpy(np.where(spread > 0, spread, 1)))
-    regression = LogisticRegression(C=min(1, 4 / len(mean)), class_weight="balanced", max_iter=500)
-    regression.fit(member.standardise(trained.numeric).numpy(), trained.labels)
-    rows = np.c_[regression.coef_, regression.intercept_]
-    rows = torch.from_numpy(np.vstack([-rows, rows]) / 2 if len(rows) == 1 else rows).float()
-    (weight, bias), present = member.numeric_head, torch.from_numpy(regression.classes_)
-    weight[present], bias[present] = rows[:, :-1], rows[:, -1]
+    if member.joined:
+        weight, bias = member.numeric_head
+        fitted = fit_logits(member.standardise(trained.numeric), trained.labels, len(bias))
+        weight[:], bias[:] = fitted[:-1].T, fitted[-1]
 
 
 def weigh_image(
@@ -42,7 +40,7 @@ def weigh_image(
     numbers do alone, the smaller the part that is expected. A model that is being fine-tuned keeps its balance.
     """
     views, labels, held = scores.views, scores.views.labels, scores.on_side("val")
-    if fine_tuning or not classifier.numeric_features or not views.shape[0]:
+    if fine_tuning or not classifier.each_member()[0].joined or not views.shape[0]:
         return classifier, scores
     weighed = copy.deepcopy(classifier)
     member = weighed.each_member()[0]

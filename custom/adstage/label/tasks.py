@@ -24,6 +24,7 @@ from adstage.data.prepared import Prepared
 from adstage.errors import InputError
 from adstage.files import read_json, write_csv
 from adstage.label.studies import SEGMENTS, Studies
+from adstage.model.forms import form_of
 from adstage.model.store import Model
 from adstage.report.brains import write_nifti
 from adstage.workflow.runner import configured, run
@@ -80,7 +81,10 @@ class Stage(InferTask):
         scores = dict(zip(self.model.recipe.classes, probabilities[0].tolist(), strict=True))
         ranked = [{"idx": idx, "label": name, "score": score} for idx, (name, score) in enumerate(scores.items())]
         ranked.sort(key=lambda entry: -scores[str(entry["label"])])
-        return {"prediction": ranked, "probabilities": scores, "warnings": item.warnings}
+        form = form_of(item.scan, self.model.recipe)
+        return {"prediction": ranked, "probabilities": scores, "warnings": item.warnings} | (
+            {"form": form} if form else {}
+        )
 
     def __call__(self, request: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
         return None, self.result(request)

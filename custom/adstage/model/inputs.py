@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from monai.transforms.transform import Transform
 
+from adstage.anatomy import segmenter
 from adstage.anatomy.volumes import MeasureScan
+from adstage.cohort.demographics import sex_of
 from adstage.cohort.scans import Scan
 from adstage.data.prepared import Prepared
 from adstage.errors import ScanError, one_line, one_scan
@@ -18,6 +20,7 @@ from adstage.features.views import T1W, admitted, picture_views, volume_views
 from adstage.features.volumes import volume_features
 from adstage.files import PathLike
 from adstage.machine import parallel_map
+from adstage.model.forms import unread_of_person
 from adstage.model.recipe import Recipe
 from adstage.model.vetting import vetted
 from adstage.preprocess.atlas import find_atlas
@@ -75,13 +78,15 @@ class PrepareScan(Transform):
                 aligned = admitted(self.aligned(scan), recipe.layout, recipe.image_kind)
                 if (finished := aligned.finished(recipe.t1_steps)) is not aligned:
                     aligned = replace(finished, brain=with_dark_background(finished.brain))
-                arrays, facts = volume_views(aligned, recipe.layout, t1=t1, texture=texture), aligned.facts
+                arrays = volume_views(aligned, recipe.layout, t1=t1, texture=texture, structures=recipe.structures)
+                facts = aligned.facts
             if not np.isfinite(arrays["sketch"]).all():
                 raise ScanError("its intensities could not be normalised")
             return arrays, facts | {"views": len(arrays["views"]), "content": content_hash(scan.images)}
 
         key = (stamp(scan.images), scan.space, recipe.image_kind, recipe.t1_steps, vars(recipe.layout), t1, texture)
-        return self.cache.get(("views", key), compute)
+        measured = recipe.structures and (recipe.structures, segmenter.version())
+        return self.cache.get(("views", key, measured), compute)
 
     def _measure(self, item: Prepared) -> None:
         """A volume that failed is not imputed: the mean would hide the very atrophy that made it fail."""
@@ -104,6 +109,8 @@ class PrepareScan(Transform):
         if recipe.layout.shape and scan.images:
             item.image = self._image(scan)
             item.warnings += item.image.facts["warnings"]
+        elif recipe.is_stacked:
+            raise ScanError("no T1w")
         elif recipe.layout.shape:
             item.missing.append("a T1w")
             item.warnings.append("no T1w")
@@ -122,6 +129,11 @@ class PrepareScan(Transform):
                 item.warnings.append(f"no functional input: {one_line(error)}")
         values = scan.numbers | (item.functional.facts["measures"] if item.functional else {})
         values |= dict(zip(recipe.volume_names, item.volumes, strict=False))
+        if recipe.structures and item.image:
+            values |= dict(zip(recipe.structure_names, item.image["structures"].tolist(), strict=True))
+        if recipe.age_curve:
+            values["sex"] = {"F": 0.0, "M": 1.0}.get(sex_of(scan), math.nan)
+            item.warnings += unread_of_person(scan)
         item.numeric = [values.get(name, math.nan) for name in recipe.numeric_names]
         for name in recipe.scores:
             if name not in scan.numbers:

@@ -64,6 +64,7 @@ class Known:
         likeness: the summary of pictures, or of volumes of another kind than T1w.
         reference: for centiles, where the model has its own.
         segmenter: the version of the one that measured its inputs.
+        youngest_patient: of a model with an age curve, the age below which that fades out.
     """
 
     ranges: dict[str, list[float]] = field(default_factory=dict)
@@ -72,6 +73,7 @@ class Known:
     likeness: Likeness | None = None
     reference: Reference | None = None
     segmenter: str = ""
+    youngest_patient: float = 0.0
 
     @classmethod
     def read(cls, stored: Mapping[str, Any]) -> "Known":
@@ -87,7 +89,8 @@ class Known:
             ends = earlier.ranges[name] + self.ranges[name]
             ranges[name] = [min(ends), max(ends)]
         voxel_mm, reference = max(self.voxel_mm, earlier.voxel_mm), self.reference or earlier.reference
-        return replace(self, ranges=ranges, voxel_mm=voxel_mm, reference=reference)
+        youngest = earlier.youngest_patient  # the curve is not fitted again
+        return replace(self, ranges=ranges, voxel_mm=voxel_mm, reference=reference, youngest_patient=youngest)
 
     def outside(self, name: str, value: float) -> bool:
         return name in self.ranges and _beyond(value, *self.ranges[name]) > 0

@@ -4,7 +4,7 @@ import io
 import math
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +79,12 @@ class People:
                 float
             ),
         )
+
+    def with_young(self, young: Sequence[Prepared]) -> "People":
+        """With young controls, who get no label: they are to be recognised, but would weaken the baselines."""
+        if not young:
+            return self
+        return self + replace(People.of(young, self.columns.tolist()), label=np.full(len(young), ""))
 
     def voxels(self) -> np.ndarray:
         """Each scan's mean sketch, flat; NaN for a scan without an image."""

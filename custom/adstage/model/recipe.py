@@ -1,7 +1,8 @@
 """Everything that inference must know to treat a scan as training did."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -44,6 +45,9 @@ class Recipe:
     volumes: list[str] = field(default_factory=list)  # what is measured, for the baselines and perhaps as inputs
     own_reference: bool = False  # whether centiles come from its training controls
     meanings: dict[str, str] = field(default_factory=dict)  # of the classes, for reports
+    teacher: list[str] = field(default_factory=list)  # columns that graded the targets, beside the scores
+    structures: list[str] = field(default_factory=list)  # measured on the model's own image, and stacked with it
+    age_curve: bool = False  # whether age and sex are optional inputs
     known: Known = field(default_factory=Known)  # learned once the people are split
 
     @property
@@ -110,8 +114,24 @@ class Recipe:
         return [f"{name.replace('_', ' ')} volume" for name in self.volumes] if "volumes" in self.inputs else []
 
     @property
+    def structure_names(self) -> list[str]:
+        return [f"size of the {name.replace('_', ' ')}" for name in self.structures]
+
+    @property
     def numeric_names(self) -> list[str]:
-        return self.graph_names + self.volume_names + self.scores
+        person = ["age", "sex"] if self.age_curve else []
+        return self.graph_names + self.volume_names + self.scores + self.structure_names + person
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether the numeric inputs join the network after its training, rather than in its last layer."""
+        return bool(self.structures) or self.age_curve
+
+    @property
+    def stack_arguments(self) -> dict[str, Any] | None:
+        others = len(self.graph_names + self.volume_names + self.scores)
+        arguments = {"others": others, "structures": len(self.structures), "age_curve": self.age_curve}
+        return arguments if self.is_stacked else None
 
     @property
     def reads_t1w_volumes(self) -> bool:
@@ -123,17 +143,24 @@ class Recipe:
         return self.layout.grid if self.kind == "partial" else None
 
     def views(self, items: Sequence[Prepared], *, graded: bool = False) -> Views:
-        """The samples of these scans, before ``transform``. Only training has ``graded`` targets."""
+        """The samples of these scans, before ``transform``. Only training has ``graded`` targets, and weights."""
         return Views(
-            items,
+            items if graded else [replace(item, weight=1.0) for item in items],
             classes=self.classes,
             shape=self.view_shape,
             numeric_features=len(self.numeric_names),
             grading=self.grading if graded else 0.0,
+            teacher=self.teacher,
         )
+
+    def views_without_age(self, items: Sequence[Prepared]) -> Views:
+        """The transformed samples of a model with an age curve, as if no age and no sex had been given."""
+        ageless = [replace(item, numeric=[*item.numeric[:-2], math.nan, math.nan]) for item in items]
+        return self.views(ageless).through(self.transform)
 
     def __str__(self) -> str:
         inputs = ", ".join(f"scores ({', '.join(self.scores)})" if name == "scores" else name for name in self.inputs)
+        inputs = ", ".join([inputs, *self.structure_names, *(["age and sex if given"] if self.age_curve else [])])
         kind = {"partial": "partial volume", "whole": "whole brain"}.get(self.kind, self.kind)
         if self.image_kind != T1W:
             kind += f" of {self.image_kind} images"

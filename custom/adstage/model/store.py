@@ -23,10 +23,10 @@ from adstage.model.trust import doubt_about_network, doubt_about_transform, with
 from adstage.model.weights import read_weights
 from adstage.networks.classifier import Classifier
 from adstage.networks.precision import on_device
-from adstage.networks.xfasnet import fold_repvgg
+from adstage.networks.xfasnet import XFASNet, fold_repvgg
 from adstage.preprocess import transforms
 
-FORMAT = 4
+FORMAT = 5
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,9 @@ class Model:
     @property
     def name(self) -> str:
         name = str(self.network.arguments.get("model_name") or self.network.name.replace("XFASNet", "X-FASNet"))
-        if self.recipe.linear:
-            name += " with a linear model"
+        parts = {"a linear model": self.recipe.linear, "volumes": self.recipe.structures}
+        if beside := [part for part, is_used in parts.items() if is_used]:
+            name += f" with {' and '.join(beside)}"
         return f"{name} (ensemble of {self.members})" if self.members > 1 else name
 
     @property
@@ -63,6 +64,7 @@ class Model:
             "tissue": recipe.tissue,
             "min_side": recipe.min_side,
             "linear": recipe.network_shape if recipe.linear else [],
+            "stack": recipe.stack_arguments,
         }
 
     def build(self, first: torch.nn.Module | None = None) -> Classifier:
@@ -112,6 +114,13 @@ def _read_recipe(stored: dict[str, Any]) -> Recipe:
     return Recipe(**stored | parts)
 
 
+def _read_network(stored: dict[str, Any]) -> Blueprint:
+    network = Blueprint.read(stored)
+    if network.target == f"{XFASNet.__module__}.XFASNet":
+        network.arguments.pop("threshold", None)  # before format 5; it only set a bias's first value
+    return network
+
+
 def _read(folder: Path) -> tuple[Model, int]:
     """The model as its recipe.json describes it, and the file's format. Nothing is built."""
     path = folder / "models" / "recipe.json"
@@ -121,7 +130,7 @@ def _read(folder: Path) -> tuple[Model, int]:
         content = read_json(path)
         if content["format"] > FORMAT:
             raise InputError(f"{folder} comes from adstage {content['adstage']}, which is newer. Upgrade adstage.")
-        recipe, network = _read_recipe(content["recipe"]), Blueprint.read(content)
+        recipe, network = _read_recipe(content["recipe"]), _read_network(content)
         model = Model(recipe, network, int(content["members"]), content["performance"], folder)
     except InputError:
         raise

@@ -27,12 +27,16 @@ def learn(items: Sequence[Prepared], recipe: Recipe, earlier: Known | None = Non
             if name != "sex" or sex_coding(scan) == coding:
                 columns[name].append(scan.numbers[name])
     ranges = {name: range_of(name, values) for name, values in columns.items() if values}
-    for index, name in enumerate(recipe.graph_names + recipe.volume_names):
+    for name in recipe.graph_names + recipe.volume_names + recipe.structure_names:
+        index = recipe.numeric_names.index(name)
         if values := [item.numeric[index] for item in items if math.isfinite(item.numeric[index])]:
             ranges[name] = [min(values), max(values)]
     known = Known(ranges, coding if "sex" in recipe.scores else "")
-    if recipe.volume_names:
+    if recipe.volume_names or recipe.structures:
         known = replace(known, segmenter=segmenter.version())
+    if recipe.age_curve:
+        ages = [scan.numbers["age"] for scan in scans if scan.label != recipe.classes[0] and "age" in scan.numbers]
+        known = replace(known, youngest_patient=min(ages, default=0.0))
     if recipe.own_reference:
         controls = [item.measured for item in items if item.measured and item.scan.label == recipe.classes[0]]
         known = replace(
@@ -59,13 +63,14 @@ def _check_image(item: Prepared, known: Known) -> None:
             raise ScanError(f"{subject} does not look like the images that the model was trained on")
 
 
-def _with_usable_numbers(item: Prepared, recipe: Recipe) -> Prepared:
+def with_usable_numbers(item: Prepared, recipe: Recipe) -> Prepared:
     scan, known = item.scan, recipe.known
     dropped = {name: why for name in recipe.scores if name in scan.numbers and (why := known.unusable(name, scan))}
     numbers = {name: value for name, value in scan.numbers.items() if name not in dropped}
     values = dict(zip(recipe.numeric_names, item.numeric, strict=True))
     warnings = [*known.doubts(numbers, recipe.scores), *item.warnings, *dropped.values()]
-    for kind, names in {"graph measures": recipe.graph_names, "volumes": recipe.volume_names}.items():
+    volumes = recipe.volume_names + recipe.structure_names
+    for kind, names in {"graph measures": recipe.graph_names, "volumes": volumes}.items():
         if unusual := [name for name in names if known.outside(name, values[name])]:
             warnings.append(f"{kind} outside the training range: {some(unusual, 3)}")
     if known.segmenter and known.segmenter != segmenter.version():
@@ -81,6 +86,6 @@ def vetted(item: Prepared, recipe: Recipe) -> Prepared:
     """The scan refused if its image is unlike the model's, or else with a warning for each unusual number."""
     try:
         _check_image(item, recipe.known)
-        return _with_usable_numbers(item, recipe)
+        return with_usable_numbers(item, recipe)
     except ScanError as error:
         return Prepared(item.scan, one_line(error))

@@ -1,12 +1,14 @@
 """One or more networks with everything that was fitted around them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adstage.networks.gscanet import GSCANet
+from adstage.networks.stack import Stack
 from adstage.networks.tissue import TissueModel, with_tissue
 
 
@@ -33,10 +35,19 @@ class Member(nn.Module):
     temperature: Tensor
     reference_activation: Tensor
 
-    def __init__(self, network: nn.Module, numeric_features: int, num_classes: int, linear: Sequence[int]) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        numeric_features: int,
+        num_classes: int,
+        linear: Sequence[int],
+        stack: Mapping[str, Any] | None,
+    ) -> None:
         super().__init__()
         self.linear = TissueModel(linear, num_classes) if linear else None
-        self.fused = network if isinstance(network, GSCANet) else WithNumeric(network, numeric_features, num_classes)
+        self.stack = Stack(num_classes, **stack) if stack else None
+        self.joined = 0 if stack else numeric_features  # how many numeric inputs the network's own last layer reads
+        self.fused = network if isinstance(network, GSCANet) else WithNumeric(network, self.joined, num_classes)
         self.register_buffer("mean", torch.zeros(numeric_features))
         self.register_buffer("scale", torch.ones(numeric_features))
         self.register_buffer("offset", torch.zeros(num_classes))
@@ -65,9 +76,15 @@ class Member(nn.Module):
         """A missing value takes the training mean."""
         return torch.where(numeric.isnan(), 0.0, (numeric - self.mean) / self.scale)
 
+    def finish(self, logits: Tensor, numeric: Tensor) -> Tensor:
+        """From the logits of the network and the linear model to the member's own. For one scan, this is affine."""
+        if self.stack is not None:
+            logits = self.stack(logits, numeric, self.standardise(numeric))
+        return (logits + self.offset) / self.temperature
+
     def forward(self, image: Tensor, numeric: Tensor) -> Tensor:
-        logits = self.fused(image, self.standardise(numeric)).float()
-        return ((logits if self.linear is None else self.linear(image, logits)) + self.offset) / self.temperature
+        logits = self.fused(image, self.standardise(numeric)[:, : self.joined]).float()
+        return self.finish(logits if self.linear is None else self.linear(image, logits), numeric)
 
 
 class Classifier(nn.Module):
@@ -77,6 +94,7 @@ class Classifier(nn.Module):
         tissue: add fluid and grey-matter channels, computed from the first channel.
         min_side: pad shorter sides with zeros, for networks that halve their input many times.
         linear: the shape of a padded view, to give each member a linear model of those two channels.
+        stack: the arguments of a ``Stack``, which then reads the numeric inputs in place of the network.
     """
 
     def __init__(
@@ -89,10 +107,13 @@ class Classifier(nn.Module):
         tissue: bool = False,
         min_side: int = 0,
         linear: Sequence[int] = (),
+        stack: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.numeric_features, self.tissue, self.min_side = numeric_features, tissue, min_side
-        self.members = nn.ModuleList(Member(network(), numeric_features, num_classes, linear) for _ in range(members))
+        self.members = nn.ModuleList(
+            Member(network(), numeric_features, num_classes, linear, stack) for _ in range(members)
+        )
 
     def each_member(self) -> list[Member]:
         return [member for member in self.members if isinstance(member, Member)]

@@ -38,6 +38,7 @@ class TissueModel(nn.Module):
         own = (tissue_of(channels) - self.centre).flatten(1) @ self.weight.flatten(1).T
         return logits + self.share * (own - logits)
 
-    def lead_by_voxel(self, channels: Tensor, target: int) -> Tensor:
-        """What each voxel adds to the lead of one class's logit over the mean logit."""
-        return (self.share * (self.weight[target] - self.weight.mean(0)) * (tissue_of(channels) - self.centre)).sum(1)
+    def by_voxel(self, channels: Tensor, slopes: Tensor) -> Tensor:
+        """What each voxel adds to a sum of the logits, in which each class counts by its slope."""
+        weight = torch.tensordot(slopes, self.weight, dims=1)
+        return (self.share * weight * (tissue_of(channels) - self.centre)).sum(1)

@@ -24,7 +24,6 @@ class XFASNet(nn.Module):
         width: channels of each stem path; later blocks have four times as many.
         stride: of the stem's first convolution. A 2x2 pool follows the stem.
         pooled: side of the grid that is flattened for the MLP.
-        threshold: standard deviations above its mean at which a hidden unit starts to fire, before training.
 
     Example:
         >>> XFASNet(num_classes=4)(torch.rand(2, 1, 168, 168)).shape
@@ -41,7 +40,6 @@ class XFASNet(nn.Module):
         stride: int = 4,
         pooled: int = 7,
         hidden: int = 256,
-        threshold: float = 0.0,
         dropout: float = 0.2,
     ) -> None:
         super().__init__()
@@ -71,7 +69,6 @@ class XFASNet(nn.Module):
             nn.ReLU(),
             nn.Linear(hidden, num_classes),
         )
-        nn.init.constant_(self.head[5].get_parameter("bias"), -threshold)
 
     def forward(self, image: Tensor) -> Tensor:
         if self.features is None:

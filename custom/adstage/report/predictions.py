@@ -9,6 +9,7 @@ from adstage.anatomy.volumes import Measurement
 from adstage.data.prepared import Prepared
 from adstage.files import write_csv, write_text
 from adstage.ledger import Ledger
+from adstage.model.forms import form_of
 from adstage.model.known import age_notes
 from adstage.model.recipe import Recipe
 from adstage.notes import say
@@ -36,7 +37,9 @@ def prediction_table(items: Sequence[Prepared], probabilities: np.ndarray, recip
     return table if table["label"].any() else table.drop(columns="label")
 
 
-def _rows(table: pd.DataFrame, measured: Sequence[Measurement], reports: ScanReports) -> Rows:
+def _rows(
+    table: pd.DataFrame, items: Sequence[Prepared], measured: Sequence[Measurement], reports: ScanReports
+) -> Rows:
     classes, rows = reports.model.recipe.classes, []
     has_volumes = any(own.volumes for own in measured)
     for number, row in enumerate(table.to_dict("records")):
@@ -44,6 +47,8 @@ def _rows(table: pd.DataFrame, measured: Sequence[Measurement], reports: ScanRep
         verdict = reports.verdicts.get(name, Verdict(classes, chances))
         cells = {"Scan": reports.links.get(name, name), "Result": verdict.word if is_ok else "cannot assess"}
         cells |= {own: f"{chance:.3f}" if is_ok else "" for own, chance in zip(classes, chances, strict=True)}
+        if reports.model.recipe.age_curve:
+            cells["Assessed"] = form_of(items[number].scan, reports.model.recipe).partition(",")[0] if is_ok else ""
         remarks = [row["warnings"] if is_ok else row["status"]]
         if has_volumes:
             cells |= hippocampal_cells(measured[number], reports.reference)
@@ -69,11 +74,13 @@ def write_predictions(
     changes = [write_volumes(folder, measured, reports.reference, table)] if measured else []
     if len(items) == 1 and reports.latest:
         lead, notes = reports.verdicts[items[0].scan.name].sentence, items[0].warnings
+        if form := form_of(items[0].scan, model.recipe):
+            lead += f" Assessed {form}."
         write_text(folder.file("report.html"), reports.latest)
     else:
         lead = f"{len(probabilities)} of {len(items)} scans assessed by {model.name}."
         notes = age_notes([item.scan for item in items if item.status == "ok"], model.recipe.known)
-        scans = Section("Scans", accuracy_sentence(model), {"": _rows(table, measured, reports)})
+        scans = Section("Scans", accuracy_sentence(model), {"": _rows(table, items, measured, reports)})
         sections = [*changes, scans, reports.summary()]
         write_page(folder.file("report.html"), "Predictions", lead, sections, notes, simulated=model.recipe.simulated)
     if not quiet:

@@ -19,6 +19,7 @@ BASELINES = {
     "scores_age_sex": "scores, age and sex",
     "volumes_age_sex": "volumes, age and sex",
     "svm_voxels": "linear SVM on voxels",
+    "without_age": "this model, without age and sex",
 }
 
 
@@ -57,14 +58,18 @@ def cohort_section(
     excluded: Sequence[tuple[Scan, str]],
     groups: Mapping[str, Sequence[Scan]],
     classes: Sequence[str],
+    young: Sequence[Scan] = (),
 ) -> Section:
     def counted(step: str, scans: Sequence[Scan]) -> dict[str, Any]:
         labels = Counter(scan.label for scan in scans)
         return {"Step": step, "All scans": len(scans), **{name: labels[name] for name in classes}}
 
-    flow = [counted("In the table", [*used, *(scan for scan, _ in excluded)])]
+    flow = [counted("In the table", [*used, *young, *(scan for scan, _ in excluded)])]
     for reason, _ in Counter(reason for _, reason in excluded).most_common():
         flow.append(counted(f"Left out: {reason}", [scan for scan, why in excluded if why == reason]))
+    if young:
+        flow.append(counted("Young controls, not in the figures", young))
+        groups = {**groups, "young controls": young}
     flow.append(counted("Used", used))
     return Section("Cohort", tables={"Cohort flow": flow, "Demographics": demographics(groups, classes)})
 

@@ -12,6 +12,7 @@ from adstage.anatomy.reference import Reference
 from adstage.anatomy.volumes import Measurement
 from adstage.cohort.demographics import sex_of
 from adstage.cohort.scans import Scan
+from adstage.model.forms import form_of, uses_age
 from adstage.model.store import Model
 from adstage.preprocess.geometry import Volume
 from adstage.preprocess.quality import THICK_MM
@@ -21,13 +22,22 @@ from adstage.report.page import Section, rendered, with_interval
 from adstage.report.verdicts import MIN_ODDS, Verdict, person, quality_rows
 
 
-def accuracy_sentence(model: Model) -> str:
+def accuracy_sentence(model: Model, *, with_age: bool | None = None) -> str:
+    """For a model with an age curve, of the form that was used; by default, of both."""
     if not (figures := model.performance):
         return "This model's accuracy is in the report of its run."
-    return (
-        f"This model's accuracy was {with_interval(figures['accuracy'])} and its AUC {with_interval(figures['auc'])} "
-        f"{figures['basis']}; the brackets are 95% intervals."
-    )
+
+    def stated(own: dict[str, Any]) -> str:
+        return f"accuracy was {with_interval(own['accuracy'])} and its AUC {with_interval(own['auc'])}"
+
+    basis = f"{figures['basis']}; the brackets are 95% intervals."
+    if not model.recipe.age_curve:
+        return f"This model's {stated(figures)} {basis}"
+    without = figures["baselines"]["without_age"]
+    if with_age is False:
+        return f"Without age, this model's {stated(without)} {basis}"
+    other = "" if with_age else f" Without age, its {stated(without)}."
+    return f"With age, this model's {stated(figures)} {basis}{other}"
 
 
 def _meanings(model: Model) -> str:
@@ -119,7 +129,8 @@ class Sheet:
             "members": [] if members is None else members[:, -1].tolist(),
             "undecided": 1 / (1 + MIN_ODDS),
             "meanings": _meanings(model),
-            "accuracy": accuracy_sentence(model),
+            "form": form_of(self.scan, model.recipe),
+            "accuracy": accuracy_sentence(model, with_age=uses_age(self.scan, model.recipe)),
             "scores": ", ".join(scores),
         }
 

@@ -45,10 +45,10 @@ def baseline_scores(
 
     With no record of the training people there is only the majority class, taken from the tested labels.
     """
-    labels = np.array([classes.index(label) for label in (trained or tested).label])
+    labels = np.array([classes.index(label) for label in (trained or tested).label if label])
     even = np.full((len(tested.label), len(classes)), 1 / len(classes))
     found = {"majority": (even, np.full(len(even), np.bincount(labels).argmax()))}
-    known = _features(trained) if trained else {}
+    known = {name: values[trained.label != ""] for name, values in _features(trained).items()} if trained else {}
     for name, features in _features(tested).items():
         if name in known:
             margins = _fitted(name, known[name], labels).decision_function(features)

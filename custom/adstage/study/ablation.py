@@ -38,6 +38,7 @@ BLOCKS: dict[str, dict[str, dict[str, Any]]] = {
         "attention only": {"self_calibration": False},
     },
 }
+UNSTACKED = {"structures": (), "age_curve": False}
 
 
 def _variants(plan: Plan, compare: Names) -> dict[str, dict[str, Any]]:
@@ -52,7 +53,7 @@ def _variants(plan: Plan, compare: Names) -> dict[str, dict[str, Any]]:
             inputs = [*inputs, "scores"]
             variants["full with scores"] = {"inputs": inputs}
         for name in inputs if len(inputs) > 1 else ():
-            variants[f"{name} alone"] = {"inputs": name} | ({} if name == "scores" else {"scores": None})
+            variants[f"{name} alone"] = {"inputs": name, **UNSTACKED} | ({} if name == "scores" else {"scores": None})
     ours: dict[str, Any] = {name: None for name in plan.options if name.startswith("network_options::")}
     ours["network_options"] = {}  # another network has no use for them
     variants |= {Path(name).stem: {"overlays": [overlay_path(name)], **ours} for name in as_list(compare)}
@@ -87,7 +88,7 @@ def ablate(*, out: PathLike, compare: Names = None, overlays: Overlays = (), **o
     fractions = {name: plan.config.parser.get_parsed_content(name) for name in ("test_fraction", "val_fraction")}
     sides = split_people(plan.enrolled, recipe, **fractions, seed=plan.seed, parent=None, notes=plan.notes)
     drawn = {scan.name: scan.split for scan in (*(scan for scan, _ in sides.excluded), *sides.scans)}
-    scans = [replace(scan, split=drawn[scan.name]) for scan in plan.enrolled.scans]
+    scans = [replace(scan, split=drawn[scan.name]) for scan in plan.enrolled.scans] + plan.enrolled.young_scans
     tracker = Tracker(f"ablate {plan.model.name}", plan.parameters)
     with job(folder, plan.config, tracker, identity=plan.identity()):
         parts = {

@@ -27,7 +27,8 @@ from adstage.report.predictions import prediction_table
 from adstage.report.results import cohort_section, demographics, figure_cells, result_sections
 from adstage.stats.baselines import baseline_scores
 from adstage.stats.figures import Scored
-from adstage.study.parts import Part, Plan, scored, train_all
+from adstage.study.parts import Part, Plan, held_out, scored, train_all
+from adstage.study.young import deal_young, young_figures, young_predictions, young_section
 from adstage.workflow.enrolment import Enrolment, held_against
 from adstage.workflow.job import job
 from adstage.workflow.options import check_options
@@ -87,14 +88,17 @@ def _fold_section(
     return Section("Folds", "The people of each fold of the first repeat.", tables, [curves, *parts[0].examples()])
 
 
-def _fold_parts(plan: Plan, scans: Sequence[Scan], names: np.ndarray, folder: Path, run_id: str) -> list[list[Part]]:
-    """For each repeat, a training for each fold. ``names`` is (repeats, scans)."""
+def _fold_parts(
+    plan: Plan, scans: Sequence[Scan], names: np.ndarray, young_folds: np.ndarray, folder: Path, run_id: str
+) -> list[list[Part]]:
+    """For each repeat, a training for each fold. ``names`` is (repeats, scans), and ``young_folds`` likewise."""
     parts: list[list[Part]] = [[] for _ in names]
     asked = plan.config.parser.get_parsed_content("explain")
     examples = EXAMPLES if asked is None else min(asked, EXAMPLES)
     for repeat, assigned in enumerate(names):
         for number, fold in enumerate(np.unique(assigned)):
             split = [replace(s, split="test" if own == fold else "") for s, own in zip(scans, assigned, strict=True)]
+            split += compress(plan.enrolled.young_scans, young_folds[repeat] != fold)
             seed, explain = plan.seed + 1000 * repeat + number, 0 if repeat or number else examples
             where = folder / "folds" / f"r{repeat}-f{number}"
             parts[repeat].append(plan.part(where, split, run_id, recipe=plan.model.recipe, seed=seed, explain=explain))
@@ -107,6 +111,7 @@ def _write_results(
     enrolled: Enrolment,
     parts: list[list[Part]],
     names: np.ndarray,
+    young_folds: np.ndarray,
     design: dict[str, Any],
     tracker: Tracker,
 ) -> dict[str, Any]:
@@ -116,8 +121,8 @@ def _write_results(
     found = [{k: v for part in own for k, v in part.probabilities(recipe.classes).items()} for own in parts]
     tested = np.array([all(scan.name in own for own in found) for scan in enrolled.scans])
     reasons = {name: reason for part in every for name, reason in part.exclusions().items()}
-    known = learn(enrolled.items, recipe)
-    enrolled.people().save(folder)
+    known, folds = learn(enrolled.items + enrolled.young, recipe), np.unique(names)
+    enrolled.everyone().save(folder)
     enrolled = enrolled.without({scan.name: reasons[scan.name] for scan in compress(enrolled.scans, ~tested)}, notes)
     scans, names = enrolled.scans, names[:, tested]
     pooled = scored(scans, recipe.classes, np.array([[own[scan.name] for scan in scans] for own in found]))
@@ -129,7 +134,17 @@ def _write_results(
     enrolled.write_exclusions(folder)
 
     baselines = _baselines(enrolled, names, recipe)
+    if recipe.age_curve:
+        baselines["without_age"] = scored(
+            scans, recipe.classes, held_out(parts, folds, enrolled.items, names, with_age=False)
+        )
     metrics = compile_metrics(plan.model, scans, pooled, baselines, notes) | design
+    young_sections = []
+    if enrolled.young:
+        table = young_predictions(parts, folds, enrolled.young, young_folds, recipe)
+        write_csv(folder.file("young_controls.csv"), table)
+        metrics["young_controls"] = young_figures(table, recipe.classes[0])
+        young_sections.append(young_section(metrics["young_controls"], recipe.classes[0]))
     metrics["auc_by_repeat"] = [scored(scans, recipe.classes, own[None]).values()["auc"] for own in pooled.scores]
     basis = f"in cross-validation on {metrics['n']} people"
     if design["shuffled_labels"]:
@@ -140,7 +155,8 @@ def _write_results(
     with_performance(model.knowing(known), metrics, basis).save(folder, network)
     sections = [
         *result_sections(metrics, pooled, baselines),
-        cohort_section(scans, enrolled.excluded, {"all": scans}, recipe.classes),
+        *young_sections,
+        cohort_section(scans, enrolled.excluded, {"all": scans}, recipe.classes, enrolled.young_scans),
         _fold_section(every, enrolled, names[0], pooled, recipe.classes),
     ]
     kind = "leaving out each site" if design["by_site"] else f"{design['folds']}-fold cross-validation"
@@ -180,13 +196,14 @@ def cross_validate(
             )
         if development:
             plan.notes.add(DEVELOPMENT)
-        scans = enrolled.scans
+        scans, young = enrolled.scans, enrolled.young_scans
         dealt: list[Any] = [
             _site_folds(scans) if by_site else person_folds(scans, folds=folds, seed=(plan.seed, r))
             for r in range(repeats)
         ]
         names = np.array([[assigned[scan.subject] for scan in scans] for assigned in dealt])
-        check_leaks(enrolled.people().twins(), {scan.subject: f"person {n}" for n, scan in enumerate(scans, 1)})
+        young_folds = deal_young(young, np.unique(names), repeats, by_site, plan.seed)
+        check_leaks(enrolled.everyone().twins(), {s.subject: f"person {n}" for n, s in enumerate(scans + young, 1)})
 
         design = {
             "folds": len(np.unique(names)),
@@ -196,9 +213,9 @@ def cross_validate(
         }
         tracker = Tracker(f"cv {plan.model.name}", plan.parameters | design)
         with job(folder, plan.config, tracker, quiet=plan.notes.quiet, identity=plan.identity(design, names.tolist())):
-            parts = _fold_parts(plan, scans, names, folder.path, tracker.run_id)
+            parts = _fold_parts(plan, scans, names, young_folds, folder.path, tracker.run_id)
             train_all([part for own in parts for part in own], options.get("scheduler"), "Folds")
             metrics = _write_results(
-                folder, plan, enrolled, parts, names, design | {"development": development}, tracker
+                folder, plan, enrolled, parts, names, young_folds, design | {"development": development}, tracker
             )
     return Result(metrics, folder.path)

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,15 @@ from tqdm import tqdm
 from adstage.cohort.cohort import Cohort
 from adstage.cohort.scans import Scan
 from adstage.cohort.tables import read_table
+from adstage.data.prepared import Prepared
 from adstage.files import digest, read_json
 from adstage.machine import parallel_map
 from adstage.model.store import Model, open_own_model
+from adstage.model.vetting import with_usable_numbers
 from adstage.notes import Notes, say
 from adstage.report.page import Picture
 from adstage.stats.figures import Scored
+from adstage.stats.scores import score
 from adstage.workflow.config import TUNABLES, RunningConfig
 from adstage.workflow.enrolment import Enrolment
 from adstage.workflow.output import OutputFolder
@@ -73,9 +77,10 @@ class Plan:
     def part(
         self, folder: Path, scans: Sequence[Scan], parent_run: str, overlays: Sequence[Path] = (), **options: Any
     ) -> "Part":
-        """One training on these scans, which carry their split. It uses this process's thread count wherever it runs,
-        since sums in another order would give slightly different weights."""
-        shared = {"threads": torch.get_num_threads(), "cohort": replace(self.cohort, scans=list(scans), set_aside=[])}
+        """One training on these scans, which carry their split. It uses the option's or else this process's thread
+        count wherever it runs, since sums in another order would give slightly different weights."""
+        threads = self.config.parser.get_parsed_content("threads") or torch.get_num_threads()
+        shared = {"threads": threads, "cohort": replace(self.cohort, scans=list(scans), set_aside=[])}
         shared |= {"out": folder, "parent_run": parent_run, "scheduler": None, "report": False, "quiet": True}
         shared["data"] = folder / "split.csv"  # for its saved config
         return Part(folder, self.options | shared | options, (*self.overlays, *overlays))
@@ -126,6 +131,26 @@ def train_all(parts: Sequence[Part], scheduler: str | None, label: str) -> None:
     else:
         for part in tqdm(left, desc=label, leave=False):
             part.train()
+
+
+def held_out(
+    parts: Sequence[Sequence[Part]], folds: np.ndarray, items: Sequence[Prepared], names: np.ndarray, *, with_age: bool
+) -> np.ndarray:
+    """Probabilities (repeats, scans, classes), each from the part of the scan's own fold.
+
+    Args:
+        parts: for each repeat, one for each of the ``folds``.
+        names: each scan's fold, as (repeats, scans).
+    """
+    found = np.full((*names.shape, len(parts[0][0].model().recipe.classes)), np.nan)
+    for repeat, own in enumerate(parts):
+        for fold, part in zip(folds, own, strict=True):
+            model, held = part.model(), names[repeat] == fold
+            recipe = model.recipe
+            chosen = [with_usable_numbers(item, recipe) for item in compress(items, held)]
+            views = recipe.views(chosen).through(recipe.transform) if with_age else recipe.views_without_age(chosen)
+            found[repeat, held] = score(model.load(), views).probabilities
+    return found
 
 
 def scored(

@@ -34,4 +34,6 @@ def evaluation_cohort(data: Source | None, *, visits: str, space: str, recipe: R
             "Rename classes with adstage cohort --classes."
         )
     check_scores(cohort, recipe.scores)
+    if recipe.age_curve:
+        cohort = with_age_and_sex(cohort)
     return replace(cohort, scans=[replace(scan, label=spelling[scan.label.lower()]) for scan in cohort.scans])

@@ -21,7 +21,7 @@ from adstage.workflow.config_text import FROM_PYTHON, LEFT_OUT, PATHS, as_json, 
 from adstage.workflow.options import Options
 
 RUN_IDS = ("initialize", "run", "finalize")
-NAMES = ("classes", "scores", "inputs", "trust")
+NAMES = ("classes", "scores", "inputs", "teacher", "structures", "trust")
 HANDED_OVER = ("config", "cohort", "recipe")  # ids whose finished objects adstage's own front ends pass in
 TUNABLES = ("epochs", "batch_size", "learning_rate", "weight_decay")
 

@@ -24,6 +24,7 @@ from adstage.model.recipe import Recipe
 from adstage.model.store import Model
 from adstage.model.vetting import learn, vetted
 from adstage.notes import Notes
+from adstage.workflow.young import part_young
 
 SHARED = "Slices were split at random, so the same people are in training and test: this measures memory of people."
 FRACTIONS = {"person": (0.2, 0.1), "slice": (0.3, 0.02)}  # for test and validation
@@ -32,22 +33,34 @@ UNCHECKED = "This model carries no list of its training people, so overlap with 
 
 @dataclass(frozen=True)
 class Enrolment:
-    """The scans that are used, those left out with the reason, and the columns that the baselines read."""
+    """The scans that are used, those left out with the reason, and the columns that the baselines read.
+
+    The ``young`` controls are only ever trained on. They are among neither the ``items`` nor any side.
+    """
 
     items: list[Prepared]
     excluded: list[tuple[Scan, str]]
     columns: list[str]
     known: Known = field(default_factory=Known)
+    young: list[Prepared] = field(default_factory=list)
+    teacher: list[str] = field(default_factory=list)
 
     @property
     def scans(self) -> list[Scan]:
         return [item.scan for item in self.items]
+
+    @property
+    def young_scans(self) -> list[Scan]:
+        return [item.scan for item in self.young]
 
     def side(self, *splits: str) -> list[Prepared]:
         return [item for item in self.items if item.scan.split in splits]
 
     def people(self, *splits: str) -> People:
         return People.of(self.side(*splits) if splits else self.items, self.columns)
+
+    def everyone(self) -> People:
+        return self.people().with_young(self.young)
 
     def with_scans(self, scans: Sequence[Scan]) -> "Enrolment":
         return replace(self, items=[replace(item, scan=scan) for item, scan in zip(self.items, scans, strict=True)])
@@ -64,10 +77,10 @@ class Enrolment:
     def data_hash(self) -> str:
         """Changes with any image, label, number or split, and reveals none of them."""
         facts = [
-            (s.subject, s.label, s.split, s.cells.get("site"), list(map(s.numbers.get, self.columns)))
-            for s in self.scans
+            (s.subject, s.label, s.split, s.cells.get("site"), list(map(s.numbers.get, self.columns + self.teacher)))
+            for s in self.scans + self.young_scans
         ]
-        return digest(facts, [(item.content, item.numeric) for item in self.items])
+        return digest(facts, [(item.content, item.numeric) for item in self.items + self.young])
 
     def write_exclusions(self, folder: Ledger) -> None:
         if self.excluded:
@@ -75,7 +88,9 @@ class Enrolment:
             write_csv(folder.file("exclusions.csv"), pd.DataFrame(rows, columns=["scan", "subject", "label", "reason"]))
 
 
-def enrol(cohort: Cohort, prepared: Sequence[Prepared], recipe: Recipe, notes: Notes) -> Enrolment:
+def enrol(
+    cohort: Cohort, prepared: Sequence[Prepared], recipe: Recipe, notes: Notes, young_below: float | None = None
+) -> Enrolment:
     """Leave out what cannot be used, and say by class what that was and what might give the label away."""
     items = usable(prepared)
     refused = [(item.scan, item.status) for item in prepared if item.status != "ok"]
@@ -92,6 +107,14 @@ def enrol(cohort: Cohort, prepared: Sequence[Prepared], recipe: Recipe, notes: N
     for label in recipe.classes:
         if lost := [f"{scan.name} ({reason})" for scan, reason in refused if scan.label == label]:
             notes.add(f"Left out {len(lost)} {label} scans: {some(lost)}.")
+    items, young = part_young(items, recipe.classes[0], young_below or 0)
+    if young and all(item.scan.label != recipe.classes[0] for item in items):
+        raise InputError(f"Every {recipe.classes[0]} is under {young_below:g}, so none is tested. Lower --young_below.")
+    if young:
+        notes.add(
+            f"{len(young)} {recipe.classes[0]} scans of people under {young_below:g} are trained on, at a weight of "
+            f"{young[0].weight:g}, and left out of the figures."
+        )
     missing = defaultdict(set)
     for item in items:
         for name in item.missing:
@@ -102,7 +125,7 @@ def enrol(cohort: Cohort, prepared: Sequence[Prepared], recipe: Recipe, notes: N
     sizes = {item.scan.name: round(2 * item.voxel_mm) for item in items if item.voxel_mm}
     notes.add(*confounds(scans, missing, {"voxel size": sizes}))
     columns = list(dict.fromkeys(["age", "sex", *(recipe.scores or usual_scores(scans))]))
-    return Enrolment(items, cohort.set_aside + refused, columns)
+    return Enrolment(items, cohort.set_aside + refused, columns, young=young, teacher=recipe.teacher)
 
 
 def _draw_sides(
@@ -162,12 +185,13 @@ def split_people(
     if recipe.split == "slice":
         notes.add(SHARED)
     else:
-        notes.add(*check_leaks(enrolled.people().twins(), {scan.subject: scan.split for scan in scans}))
+        sides = {scan.subject: scan.split for scan in scans + enrolled.young_scans}
+        notes.add(*check_leaks(enrolled.everyone().twins(), sides))
     split = enrolled.with_scans(scans)
     for label in recipe.classes:
         if absent := sorted({"train", "val", "test"} - {scan.split for scan in scans if scan.label == label}):
             notes.add(f"No {label} scan is in {' or '.join(absent)}. Consider merging it: adstage cohort --classes.")
-    known = learn(split.side("train", "val"), recipe, parent.recipe.known if parent else None)
+    known = learn(split.side("train", "val") + split.young, recipe, parent.recipe.known if parent else None)
     vetted_split = held_against(split, known, recipe, notes)
     if lost := sorted({scan.split for scan in scans} - {scan.split for scan in vetted_split.scans}):
         scan, reason = next(pair for pair in reversed(vetted_split.excluded) if pair[0].split == lost[0])
@@ -210,7 +234,7 @@ def write_split(folder: Ledger, cohort: Cohort, enrolled: Enrolment) -> None:
     assert cohort.table is not None
     own = cohort.table.cells.drop(columns=list(PATHS), errors="ignore").to_dict("index")
     rows = []
-    for scan in enrolled.scans:
+    for scan in enrolled.scans + enrolled.young_scans:
         decided = {"subject": scan.subject, "scan": scan.name, "label": scan.label, "space": scan.space}
         for row, image in zip(scan.rows, scan.images or [""], strict=True):
             rows.append(scan.cells | own[row] | decided | {"image": str(image), "split": scan.split})

@@ -17,6 +17,7 @@ Whole = Annotated[NonNegativeInt | None, Field(description="a whole number of 0 
 Amount = Annotated[NonNegativeFloat | None, Field(description="a number of 0 or more")]
 Share = Annotated[float | None, Field(ge=0, le=1, description="a share from 0 to 1")]
 Switch = Annotated[bool | Literal[0, 1] | None, Field(description="True or False")]
+AffineRow = tuple[float, float, float, float]
 ALWAYS_SET = ("epochs", "batch_size", "learning_rate", "weight_decay", "seed", "val_interval", "min_side")
 
 
@@ -43,6 +44,12 @@ class Texture:
     levels: PositiveInt = 8
     radius: PositiveInt = 2
     planar: bool = True
+
+
+@dataclass(frozen=True)
+class Slab:
+    shape: tuple[PositiveInt, PositiveInt, PositiveInt]
+    affine: tuple[AffineRow, AffineRow, AffineRow, AffineRow]
 
 
 class Options(BaseModel):
@@ -73,7 +80,9 @@ class Options(BaseModel):
     val_fraction: Share = None
     linear: Share = None
     grading: Share = None
+    young_below: Amount = None
     tissue: Switch = None
+    age_curve: Switch = None
     nodal: Switch = None
     bfloat16: Switch = None
     measure: Switch = None
@@ -82,6 +91,7 @@ class Options(BaseModel):
     strict: Switch = None
     layout: dict[str, Any] = Field({}, description="a dict")
     network_options: dict[str, Any] = Field({}, description="a dict")
+    slab: Slab | None = Field(None, description="a dict with a shape and an affine")
     augment: Augment = Field(Augment(), description="a dict")
     texture: Texture = Field(Texture(), description="a dict")
     bold: BoldSettings = Field(BoldSettings(), description="a dict")

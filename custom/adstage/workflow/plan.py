@@ -7,6 +7,8 @@ from typing import Any
 
 from monai.transforms.traits import RandomizableTrait
 
+from adstage.anatomy.hemispheres import STRUCTURES
+from adstage.anatomy.reference import MIN_PEOPLE
 from adstage.cohort.classes import is_stage, order_classes
 from adstage.cohort.cohort import Cohort
 from adstage.cohort.tables import key
@@ -26,8 +28,8 @@ from adstage.workflow.pipelines import flattened
 from adstage.workflow.settings import VIEW_DIMENSIONS, Settings
 
 
-def _choose_inputs(cohort: Cohort, model: str, given: Names, scores: Names) -> list[str]:
-    taken = INPUTS if model == "gscanet" else ("t1", "volumes")
+def _choose_inputs(cohort: Cohort, model: str, given: Names, scores: Names, is_stacked: bool) -> list[str]:
+    taken = INPUTS if model == "gscanet" else ("t1", "volumes", "scores") if is_stacked else ("t1", "volumes")
     images = any(scan.images for scan in cohort.scans)
     held = {"t1": images, "texture": images, "fc": any(scan.bold or scan.timeseries for scan in cohort.scans)}
     names = as_list(given) or [name for name in taken if held.get(name)]
@@ -78,14 +80,37 @@ def _deterministic(transforms: Sequence[Any], where: str) -> list[Any]:
     return found
 
 
-def _grading(settings: Settings, scores: Sequence[str], cohort: Cohort, notes: Notes) -> float:
-    """How far scores grade the training targets. They do not where they are inputs."""
-    if not settings.grading or scores or not (names := usual_scores(cohort.scans)):
-        return 0.0
-    notes.add(
-        f"Training targets are graded by {' and '.join(names)}, which is not an input; --grading 0 keeps them hard."
-    )
-    return settings.grading
+def _graded(recipe: Recipe, settings: Settings, teacher: Names, cohort: Cohort, notes: Notes) -> Recipe:
+    """The recipe with how far its targets are graded, and by what. They are not where the network reads scores."""
+    columns = choose_scores(cohort, teacher, "--teacher") if as_list(teacher) else []
+    names = list(dict.fromkeys([*usual_scores(cohort.scans), *columns]))
+    grading = settings.grading if names and (recipe.is_stacked or not recipe.scores) else 0.0
+    if columns and not grading:
+        raise InputError("--teacher grades the training targets, so it needs --grading above 0, and no --scores.")
+    if grading:
+        notes.add(
+            f"Training targets are graded by {', '.join(names)}, which the network does not read; "
+            "--grading 0 keeps them hard."
+        )
+    return replace(recipe, grading=grading, teacher=columns)
+
+
+def _stacked(recipe: Recipe, structures: Names, age_curve: bool, cohort: Cohort, notes: Notes) -> Recipe:
+    """The recipe with the structures and the age curve that join its network after training."""
+    names = [key(name) for name in as_list(structures)]
+    if (names or age_curve) and not recipe.channel_names:
+        raise InputError("--structures and --age_curve build on a network's image, so --inputs needs t1 or texture.")
+    if names and not (recipe.reads_t1w_volumes and recipe.kind == "partial"):
+        raise InputError("--structures are measured in a slab of T1w volumes. Add --overlay shipped, or a --slab.")
+    if names and (unseen := set(names) - (shown := set(STRUCTURES) & set(volumes_in(recipe.measured_region)))):
+        raise InputError(f"--structures names {some(sorted(unseen))}, but the slab shows {some(sorted(shown), 9)}.")
+    aged = {scan.subject: scan.label == recipe.classes[0] for scan in cohort.scans if "age" in scan.numbers}
+    if age_curve and min(sum(aged.values()), len(aged) - sum(aged.values())) < MIN_PEOPLE:
+        notes.add(f"Age is not an input: its curve needs the ages of {MIN_PEOPLE} healthy people and as many patients.")
+        age_curve = False
+    scores = [name for name in recipe.scores if not (age_curve and name in ("age", "sex"))]
+    inputs = [name for name in recipe.inputs if scores or name != "scores"]
+    return replace(recipe, structures=list(dict.fromkeys(names)), age_curve=age_curve, scores=scores, inputs=inputs)
 
 
 def _meanings(given: Any, classes: Sequence[str]) -> dict[str, str]:
@@ -130,6 +155,9 @@ def make_recipe(
     reference: str,
     meanings: Any,
     notes: Notes,
+    teacher: Names = None,
+    structures: Names = None,
+    age_curve: bool | None = None,
 ) -> Recipe:
     """The recipe that these options ask for, or that of the model being fine-tuned if they agree with it."""
     kind = None if image_kind is None else _image_kind(image_kind)
@@ -148,13 +176,15 @@ def make_recipe(
         check_recipe(recipe, cohort, processing, classes=classes, inputs=inputs, scores=scores, image_kind=kind)
         if "layout" in settings.asked and not (recipe.layout.shape and _choose_layout(settings).same_as(recipe.layout)):
             check_inherited({"layout": (settings.layout, recipe.layout)})
-        grading, simulated = _grading(settings, recipe.scores, cohort, notes), recipe.simulated or cohort.simulated
-        recipe = replace(recipe, split=split, grading=grading, simulated=simulated, known=Known())
-        return _for_reports(recipe, reference, meanings)
+        check_inherited(
+            {"structures": (as_list(structures) or None, recipe.structures), "age_curve": (age_curve, recipe.age_curve)}
+        )
+        recipe = replace(recipe, split=split, simulated=recipe.simulated or cohort.simulated, known=Known())
+        return _for_reports(_graded(recipe, settings, teacher, cohort, notes), reference, meanings)
     ordered = order_classes((scan.label for scan in cohort.scans), classes)
     if not as_list(classes) and not all(is_stage(name) or name[0].isdigit() for name in ordered):
         notes.add(f"The classes were taken in the order {', '.join(ordered)}; --classes sets it, healthy first.")
-    chosen = _choose_inputs(cohort, settings.model, inputs, scores)
+    chosen = _choose_inputs(cohort, settings.model, inputs, scores, bool(as_list(structures) or age_curve))
     columns = choose_scores(cohort, scores) if "scores" in chosen else []
     if "volumes" in chosen and not {"t1", "texture"} & set(chosen):
         notes.add("No image is an input, so of the network only its last linear layer is left.")
@@ -167,11 +197,12 @@ def make_recipe(
         layout=layout if kind in (None, T1W) else replace(layout, flatten=0),  # a map has no coil's gain
         scores=columns,
         tissue=tissue,
-        linear=settings.linear if tissue and not {"fc", "volumes", "scores"} & set(chosen) else 0.0,
-        grading=_grading(settings, columns, cohort, notes),
         split=split,
         simulated=cohort.simulated,
         image_kind=kind or T1W,
         **processing,
     )
-    return _for_reports(recipe, reference, meanings)
+    recipe = _stacked(recipe, structures, bool(age_curve), cohort, notes)
+    if tissue and (recipe.is_stacked or not recipe.numeric_names):
+        recipe = replace(recipe, linear=settings.linear)
+    return _for_reports(_graded(recipe, settings, teacher, cohort, notes), reference, meanings)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 
 from adstage.cohort.cohort import Cohort
 from adstage.cohort.demographics import sex_of
@@ -30,7 +31,7 @@ from adstage.report.results import cohort_section, headline, result_sections
 from adstage.report.scan import ScanReports
 from adstage.stats.baselines import baseline_scores
 from adstage.stats.figures import FIGURES, Scored, reliability
-from adstage.stats.scores import ScanScores
+from adstage.stats.scores import ScanScores, score
 from adstage.workflow.enrolment import SHARED, Enrolment, write_split
 
 MAX_SITES = 80
@@ -101,11 +102,13 @@ def write_study(
 
 
 def _held_out(
-    model: Model, scores: ScanScores, trained: People | None, columns: list[str], notes: Notes
+    model: Model, network: torch.nn.Module, scores: ScanScores, trained: People | None, columns: list[str], notes: Notes
 ) -> tuple[dict[str, Any], list[Section]]:
     items, scored = scores.views.items, scores.scored()
     found = baseline_scores(trained, People.of(items, columns), model.recipe.classes)
     baselines = {name: replace(scored, scores=s[None], predicted=p[None]) for name, (s, p) in found.items()}
+    if model.recipe.age_curve:
+        baselines["without_age"] = score(network, model.recipe.views_without_age(items)).scored()
     metrics = compile_metrics(model, [item.scan for item in items], scored, baselines, notes)
     return metrics, result_sections(metrics, scored, baselines)
 
@@ -126,7 +129,7 @@ def finish_training(
     report: bool,
 ) -> Result:
     """Write a run folder. Without ``report``, as for a fold, the figures are left to whoever pools the predictions."""
-    history, trained = checkpoints.progress.history, enrolled.people("train", "val")
+    history, trained = checkpoints.progress.history, enrolled.people("train", "val").with_young(enrolled.young)
     model = model.knowing(enrolled.known)
     write_split(folder, cohort, enrolled)
     enrolled.write_exclusions(folder)
@@ -140,7 +143,7 @@ def finish_training(
         write_json(folder.file("gradcam/examples.json"), examples)
         model.save(folder, network)
         return Result({}, folder.path)
-    metrics, results = _held_out(model, scores, trained, enrolled.columns, notes)
+    metrics, results = _held_out(model, network, scores, trained, enrolled.columns, notes)
     tested = "slices of people whom it had seen in training" if model.recipe.split == "slice" else "held-out people"
     with_performance(model, metrics, f"on {metrics['n']} {tested}").save(folder, network)
     sides = {name: [item.scan for item in enrolled.side(name)] for name in ("train", "val", "test")}
@@ -148,7 +151,7 @@ def finish_training(
     sections = [
         *results,
         reports.summary(),
-        cohort_section(enrolled.scans, enrolled.excluded, sides, model.recipe.classes),
+        cohort_section(enrolled.scans, enrolled.excluded, sides, model.recipe.classes, enrolled.young_scans),
         Section("Training", "", {"": settings}, [charts.learning_curves([history], checkpoints.best["epoch"])]),
     ]
     write_study(folder, f"{model.name}: training run", metrics, sections, notes, tracker)
@@ -172,7 +175,7 @@ def finish_evaluation(
         folder.file("predictions.csv"), prediction_table(enrolled.items + refused, scores.probabilities, model.recipe)
     )
     enrolled.write_exclusions(folder)
-    metrics, results = _held_out(model, scores, People.load(model.folder), enrolled.columns, notes)
+    metrics, results = _held_out(model, evaluator.network, scores, People.load(model.folder), enrolled.columns, notes)
     metrics["evaluator"] = json.loads(
         json.dumps(evaluator.state.metrics, default=lambda values: values.tolist()), parse_constant=lambda _: None
     )

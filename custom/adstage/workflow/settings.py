@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from adstage.cohort.classes import order_classes
 from adstage.cohort.cohort import Cohort
 from adstage.errors import InputError
@@ -18,7 +20,6 @@ from adstage.workflow.finetuning import check_inherited
 from adstage.workflow.options import Defaults
 
 VIEW_DIMENSIONS = {"xfasnet": 2, "gscanet": 3}
-MANY_PICTURES = 5000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,8 +80,12 @@ def choose_settings(
     init_from: PathLike | None,
     trust: Names,
     overrides: Mapping[str, Any],
+    slab: Mapping[str, Any] | None = None,
 ) -> Settings:
-    """The entry for what the cohort holds: pictures, volumes of a part of the brain, or whole brains."""
+    """The entry for what the cohort holds: pictures, volumes of a part of the brain, or whole brains.
+
+    With a ``slab``, that grid of template space is read from any volumes.
+    """
     order_classes(scan.label for scan in cohort.scans)
     parent, pretrained = _starting_point(init_from, trust)
     if parent is not None:
@@ -90,17 +95,16 @@ def choose_settings(
         check_inherited({"model": (model, inherited), **kept})
         model, kind, grid = inherited, recipe.kind, recipe.layout.grid if recipe.layout.affine else None
     elif 2 * sum(scan.is_picture for scan in cohort.scans) > len(cohort.scans):
+        if slab:
+            raise InputError("This recipe reads a slab of each volume, and the cohort has 2D pictures.")
         kind, grid = "pictures", None
     else:
-        grid = usual_grid(cohort.scans)
+        grid = Grid(np.array(slab["affine"], float), tuple(slab["shape"])) if slab else usual_grid(cohort.scans)
         kind = "whole" if grid is None else "partial"
     model = model or "xfasnet"
     if model not in recipes[kind]:
         raise InputError("GSCANet reads volumes, and this cohort has 2D pictures. Use --model xfasnet.")
     values = dict(recipes[kind][model])
-    if threshold := values.get("network_options", {}).get("threshold"):  # on few pictures, sparse units only memorise
-        size = min(sum(len(scan.images) for scan in cohort.scans) / MANY_PICTURES, 1)
-        values["network_options"] = values["network_options"] | {"threshold": round(size * threshold, 2)}
     asked = {name: value for name, value in overrides.items() if value not in (None, {})}
     for name, value in asked.items():
         values[name] = values.get(name, {}) | value if isinstance(value, dict) else value

@@ -34,7 +34,7 @@ def _default_blueprint(settings: Settings, recipe: Recipe, options: Mapping[str,
         return inherited
     sizes = {"in_channels": recipe.network_channels, "num_classes": len(recipe.classes)}
     if settings.model == "gscanet":
-        sizes["numeric_features"] = len(recipe.numeric_names)
+        sizes["numeric_features"] = 0 if recipe.is_stacked else len(recipe.numeric_names)
     network = GSCANet if settings.model == "gscanet" else XFASNet
     return Blueprint.of(network, {**sizes, **settings.network_options, **options})
 
@@ -42,6 +42,13 @@ def _default_blueprint(settings: Settings, recipe: Recipe, options: Mapping[str,
 def default_network(settings: Settings, recipe: Recipe, options: Mapping[str, Any]) -> nn.Module:
     """The paper's network that ``--model`` names, sized for the recipe; or that of the model being fine-tuned."""
     return _default_blueprint(settings, recipe, options).build()
+
+
+def default_augment(settings: Settings, model: Model) -> dict[str, Any]:
+    """The recipe's strengths. Views are cropped only where the model is known to be blind to their size."""
+    network, pooled = model.network, model.network.arguments.get("pooled")
+    pools_globally = network.name in ("GSCANet", "XFASNet") and pooled in (1, [1, 1, 1]) and not model.recipe.linear
+    return {name: strength for name, strength in settings.augment.items() if name != "crop" or pools_globally}
 
 
 def _built(network: Any) -> nn.Module:
