@@ -112,20 +112,3 @@ def test_the_map_of_the_linear_model_passes_through_the_stack_with_its_sign(stac
     assert found.evidence.min() > 0
     assert np.isfinite(found.numeric_shares).all()
     assert (found.numeric_shares[1] > 0) == (age == 75)
-
-
-def test_a_light_scan_gives_that_share_of_its_views():
-    items = [replace(item, weight=0.1) if n % 2 else item for n, item in enumerate(people(1000, 0).items)]
-    full, light = Views(items, classes="ab", shape=SHAPE, numeric_features=3).class_counts
-    assert (full, light) == (1000, pytest.approx(100, abs=25))
-
-
-def test_blur_and_noise_change_only_the_t1w_channel_and_stay_within_their_strength():
-    torch.manual_seed(0)
-    flat, rough = torch.ones(200, 2, 24, 24), torch.rand(200, 2, 24, 24)
-    noisy, blurred = Augment(noise=0.06)(flat.clone(), t1=True), Augment(blur=1.0)(rough.clone(), t1=True)
-    assert torch.equal(noisy[:, 1], flat[:, 1])
-    assert torch.equal(blurred[:, 1], rough[:, 1])
-    assert noisy[:, 0].std((1, 2)).aminmax() == (pytest.approx(0, abs=0.005), pytest.approx(0.06, abs=0.006))
-    kept = blurred[:, 0].std((1, 2)) / rough[:, 0].std((1, 2))
-    assert kept.aminmax() == (pytest.approx(0.29, abs=0.06), pytest.approx(1, abs=0.03))

@@ -53,7 +53,8 @@ def test_the_folds_form_an_ensemble_for_new_people_only(study, cohort, tmp_path,
 
 
 def test_a_site_is_left_out_whole_and_shuffled_labels_are_declared(cohort, tmp_path):
-    adstage("cv", "--data", cohort, "--by-site", "--shuffle-labels", "--out", tmp_path, *X)
+    adstage("cv", "--data", cohort, "--by-site", "--shuffle-labels", "--out", tmp_path, *X, "--threads", 1)
+    assert json.loads((tmp_path / "folds" / "r0-f0" / "config.json").read_text())["threads"] == 1
     table, truth = predictions(tmp_path), pd.read_csv(cohort).set_index("subject")
     assert table["fold"].tolist() == truth["site"].tolist()
     assert sorted(table["label"]) == sorted(truth["label"])

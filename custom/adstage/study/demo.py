@@ -14,7 +14,7 @@ from adstage.workflow.output import OutputFolder
 from adstage.workflow.runner import run
 
 RUNS = {
-    "xfasnet": {"layout": {"spacing": 2, "slice_range": [-40, 8]}, "network_options": {"stride": 2}},
+    "xfasnet": {"layout": {"slice_range": [-40, 8]}},
     "gscanet": {
         "layout": {"spacing": 4},
         "network_options": {"strides": [1, 1, 1, 1]},

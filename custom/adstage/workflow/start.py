@@ -46,9 +46,9 @@ def default_network(settings: Settings, recipe: Recipe, options: Mapping[str, An
 
 def default_augment(settings: Settings, model: Model) -> dict[str, Any]:
     """The recipe's strengths. Views are cropped only where the model is known to be blind to their size."""
-    network, pooled = model.network, model.network.arguments.get("pooled")
-    pools_globally = network.name in ("GSCANet", "XFASNet") and pooled in (1, [1, 1, 1]) and not model.recipe.linear
-    return {name: strength for name, strength in settings.augment.items() if name != "crop" or pools_globally}
+    pools_globally = model.network.name == "GSCANet" and model.network.arguments.get("pooled") == [1, 1, 1]
+    may_crop = pools_globally and not model.recipe.linear
+    return {name: strength for name, strength in settings.augment.items() if name != "crop" or may_crop}
 
 
 def _built(network: Any) -> nn.Module:
