@@ -105,10 +105,10 @@ def test_an_unknown_sex_lies_between_the_two(stacked):
     np.testing.assert_allclose(lead(stacked, few, 70, NAN), halfway, atol=1e-4)
 
 
-@pytest.mark.parametrize("age", [NAN, 75.0])
+@pytest.mark.parametrize("age", [NAN, 75.0, 105.0])
 def test_the_map_of_the_linear_model_passes_through_the_stack_with_its_sign(stacked, age):
     dark, numeric = torch.full((1, *SHAPE), 0.1), torch.tensor([7, age, NAN])
     found = explain(stacked, dark, numeric, 1)
     assert found.evidence.min() > 0
     assert np.isfinite(found.numeric_shares).all()
-    assert (found.numeric_shares[1] > 0) == (age == 75)
+    assert (found.numeric_shares[1] > 0.01) == (age > 0)

@@ -122,9 +122,17 @@ def test_the_report_says_which_form_was_used(everyone, tmp_path):
         assert ("Without age, this model" in page) == form.startswith("without")
     ageless, given, coded, _, young = found
     assert young["p_impaired"] == ageless["p_impaired"] != given["p_impaired"] != coded["p_impaired"]
-    assert "no age" in ageless["warnings"]
+    assert "its cell is empty" in ageless["warnings"]
     assert "sex 2 is not F or M" in coded["warnings"]
     assert given["warnings"] == young["warnings"] == ""
+
+
+def test_other_names_for_age_and_sex_are_read_or_named(everyone):
+    scan = {"image": everyone.loc["OAS1_0019", "image"], "space": "mni"}
+    columns = ({"age": 89, "sex": "M"}, {"Age at scan": 89, "M/F": "M"}, {"age_at_onset": 89})
+    plain, renamed, unclear = api.predict([pd.DataFrame([scan | own]) for own in columns], measure=False).itertuples()
+    assert plain.p_impaired == pytest.approx(renamed.p_impaired, abs=1e-6)
+    assert "if age_at_onset is the age" in unclear.warnings
 
 
 def test_held_out_young_adults_are_controls_on_both_scanners(shared, everyone):

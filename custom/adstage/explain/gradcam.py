@@ -64,7 +64,7 @@ def _watching(classifier: Classifier) -> Iterator[dict[int, Tensor]]:
         return keep
 
     hooks = [layer.register_forward_hook(keeper(n)) for n, m in enumerate(members) for layer in _layers(m.network)]
-    hooks.append(members[0].register_forward_pre_hook(lambda *_: seen.clear()))
+    hooks.append(members[0].fused.register_forward_pre_hook(lambda *_: seen.clear()))
     try:
         yield seen
     finally:
@@ -126,6 +126,19 @@ def _linear_evidence(classifier: Classifier, views: Tensor, numeric: Tensor, tar
     return gaussian(evidence, [BLUR_VOXELS] * (views.dim() - 2))[(slice(None), *map(slice, views.shape[2:]))]
 
 
+def _finished(members: Sequence[Member], of_image: Tensor, numeric: Tensor) -> Tensor:
+    """Each member's own logits from those of its image, as (members, rows of numeric, classes)."""
+    pairs = zip(members, of_image.expand(-1, len(numeric), -1), strict=True)
+    return torch.stack([member.finish(logits, numeric) for member, logits in pairs])
+
+
+def _stacked_parts(members: Sequence[Member], of_scan: Tensor, numeric: Tensor, target: int) -> Tensor:
+    """What the target's lead would lose without each numeric input. A gradient would miss where the curve is flat."""
+    each_missing = numeric.repeat(len(numeric), 1).fill_diagonal_(torch.nan)
+    lost = (_finished(members, of_scan, numeric[None]) - _finished(members, of_scan, each_missing)).mean(0)
+    return lost[:, target] - lost.mean(1)
+
+
 def _shares(parts: Tensor) -> np.ndarray:
     return (parts / parts.sum().clamp(min=1e-30)).cpu().numpy()
 
@@ -140,12 +153,13 @@ def explain(classifier: Classifier, views: Tensor, numeric: Tensor, target: int)
     """
     members = classifier.eval().each_member()
     maps, channels, numbers = [], views.new_zeros(views.shape[1]), torch.zeros_like(numeric)
-    each_logits = []
+    of_image = []
     with _watching(classifier) as seen:
         for part in views.split(VIEWS_AT_ONCE):
             image, values = part.clone().requires_grad_(), numeric.clone().requires_grad_()
-            each_logits.append(classifier.each_logits(image, values.expand(len(image), -1)))
-            logits = each_logits[-1].mean(0)
+            read, repeated = classifier.channels(image), values.expand(len(image), -1)
+            of_image.append(torch.stack([member.image_logits(read, repeated) for member in members]))
+            logits = _finished(members, of_image[-1], repeated).mean(0)
             wanted = [image, values, *seen.values()]
             slopes = torch.autograd.grad((logits[:, target] - logits.mean(1)).sum(), wanted, materialize_grads=True)
             channels += (slopes[0] * part).abs().transpose(0, 1).flatten(1).sum(1)
@@ -160,9 +174,12 @@ def explain(classifier: Classifier, views: Tensor, numeric: Tensor, target: int)
                 )
             maps.append(heat.cpu())
     heat = torch.cat(maps)
-    centre = torch.stack([member.mean for member in members]).mean(0)
-    moved = (numbers * (numeric - centre)).abs().nan_to_num()
-    opinions = torch.cat(each_logits, dim=1).detach().mean(1).softmax(1).cpu().numpy()
+    of_scan = torch.cat(of_image, dim=1).detach().mean(1, keepdim=True)
+    opinions = _finished(members, of_scan, numeric[None])[:, 0].softmax(1).cpu().numpy()
+    if members[0].stack is None:
+        moved = (numbers * (numeric - torch.stack([member.mean for member in members]).mean(0))).abs().nan_to_num()
+    else:
+        moved = _stacked_parts(members, of_scan, numeric, target).abs()
     return Explanation(heat / heat.abs().max().clamp(min=1e-30), _shares(channels), _shares(moved), opinions)
 
 

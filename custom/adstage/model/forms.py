@@ -29,8 +29,9 @@ def form_of(scan: Scan, recipe: Recipe) -> str:
 
 def unread_of_person(scan: Scan) -> list[str]:
     """Warnings for a table's age and sex that cannot be used."""
-    if "age" not in scan.numbers:
-        return ["no age, so the scan was assessed without"] if "age" in scan.cells else []
-    if scan.cells.get("sex") and not sex_of(scan):
-        return [f"sex {scan.cells['sex']} is not F or M, so it was not used"]
-    return []
+    if "age" in scan.numbers:
+        is_unread = scan.cells.get("sex") and not sex_of(scan)
+        return [f"sex {scan.cells['sex']} is not F or M, so it was not used"] if is_unread else []
+    if others := [name for name, cell in scan.cells.items() if cell and "age" in name.split("_")]:
+        return [f"assessed without age: if {others[0]} is the age at this scan in years, name it age"]
+    return ["assessed without age, since its cell is empty"] if "age" in scan.cells else []

@@ -82,9 +82,12 @@ class Member(nn.Module):
             logits = self.stack(logits, numeric, self.standardise(numeric))
         return (logits + self.offset) / self.temperature
 
-    def forward(self, image: Tensor, numeric: Tensor) -> Tensor:
+    def image_logits(self, image: Tensor, numeric: Tensor) -> Tensor:
         logits = self.fused(image, self.standardise(numeric)[:, : self.joined]).float()
-        return self.finish(logits if self.linear is None else self.linear(image, logits), numeric)
+        return logits if self.linear is None else self.linear(image, logits)
+
+    def forward(self, image: Tensor, numeric: Tensor) -> Tensor:
+        return self.finish(self.image_logits(image, numeric), numeric)
 
 
 class Classifier(nn.Module):
@@ -126,12 +129,8 @@ class Classifier(nn.Module):
             image = F.pad(image, [pad for side in image.shape[:1:-1] for pad in (0, max(self.min_side - side, 0))])
         return image
 
-    def each_logits(self, image: Tensor, numeric: Tensor) -> Tensor:
-        """As (members, views, classes)."""
-        image = self.channels(image)
-        return torch.stack([member(image, numeric) for member in self.members])
-
     def forward(self, image: Tensor, numeric: Tensor | None = None) -> Tensor:
         if numeric is None:
             numeric = image.new_full((image.shape[0], self.numeric_features), torch.nan)
-        return self.each_logits(image, numeric).mean(0)
+        image = self.channels(image)
+        return torch.stack([member(image, numeric) for member in self.members]).mean(0)
