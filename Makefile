@@ -1,4 +1,4 @@
-PYTHON ?= python3.11
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: install demo test check label benchmark model segmenter
@@ -31,8 +31,10 @@ check: .venv/label
 # DATA is the folder of real scans that docs/benchmarks.md describes.
 DATA ?= ../shared/data
 
+# ANTsPy and PyRadiomics have no builds for the project's Python.
+PEERS_PYTHON ?= python3.11
 .venv-peers/installed: benchmarks/peers.txt
-	$(PYTHON) -m venv .venv-peers
+	$(PEERS_PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet -r benchmarks/peers.txt
 	.venv-peers/bin/pip install --quiet --no-build-isolation pyradiomics==3.0.1
 	touch $@

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import Any, TypeAlias
+from typing import Any
 
 import pandas as pd
 from nibabel.spatialimages import SpatialImage
@@ -15,7 +15,7 @@ from adstage.workflow.results import Result
 
 __all__ = ["InputError", "Result", "cross_validate", "evaluate", "measure", "predict", "train"]
 
-Input: TypeAlias = PathLike | SpatialImage | pd.DataFrame
+type Input = PathLike | SpatialImage | pd.DataFrame
 
 
 def predict(

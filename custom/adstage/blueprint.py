@@ -33,7 +33,7 @@ class Blueprint:
     arguments: dict[str, Any]
 
     @classmethod
-    def of(cls, constructor: Callable[..., Any], arguments: Mapping[str, Any]) -> "Blueprint":
+    def of(cls, constructor: Callable[..., Any], arguments: Mapping[str, Any]) -> Blueprint:
         try:
             plain = json.loads(json.dumps(arguments, default=_dtype_name, allow_nan=False))
         except (TypeError, ValueError) as error:
@@ -44,7 +44,7 @@ class Blueprint:
         return cls(f"{constructor.__module__}.{constructor.__name__}", plain)
 
     @classmethod
-    def read(cls, stored: Mapping[str, Any]) -> "Blueprint":
+    def read(cls, stored: Mapping[str, Any]) -> Blueprint:
         return cls(str(stored["target"]), dict(stored["arguments"]))
 
     @property

@@ -84,7 +84,7 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def write_csv(path: Path, table: "pd.DataFrame") -> None:
+def write_csv(path: Path, table: pd.DataFrame) -> None:
     """Write a table. Text that a spreadsheet would run gets a leading apostrophe, which our reader removes."""
 
     def inert(cell: Any) -> Any:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -19,8 +19,6 @@ from adstage.host import environment_restored
 if TYPE_CHECKING:
     from distributed import Client
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 MAX_SCAN_THREADS = 8  # each holds about 1.5 GB while it works on a raw head
 _KEEPS_MEMORY = threading.Event()
 
@@ -53,7 +51,7 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def cluster(scheduler: str) -> Iterator["Client"]:
+def cluster(scheduler: str) -> Iterator[Client]:
     """A Dask client for an address, or for ``local``: one single-threaded process a core, on loopback."""
     try:
         from distributed import Client
@@ -69,7 +67,7 @@ def cluster(scheduler: str) -> Iterator["Client"]:
         yield client
 
 
-def parallel_map(
+def parallel_map[Item, Result](
     work: Callable[[Item], Result], items: Sequence[Item], *, label: str, scheduler: str | None = None
 ) -> list[Result]:
     """``work`` on each item, in order, with a progress bar: on threads here, or on a Dask cluster."""

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics import roc_auc_score
 
-from adstage.data.augment import Augment
 from adstage.data.views import Views
 from adstage.explain.gradcam import explain
 from adstage.fitting.fusion import start_numeric_weights

@@ -43,7 +43,7 @@ class Example:
     distances: Tensor | None
     weight: float
 
-    def mirrored(self) -> "Example":
+    def mirrored(self) -> Example:
         return Example(self.images.moved(SIDES["left"]), self.targets, self.distances, self.weight)
 
 

@@ -32,7 +32,7 @@ def figures_of(hemisphere: Hemisphere, side: str) -> dict[str, dict[str, float]]
             found[f"{structure}_{side}"] = {
                 "intensity": float(hemisphere.image[inside].median()),
                 "certainty": float(shares.square().sum() / shares.sum()),
-                "one_piece": float(np.bincount(pieces[inside.numpy()]).max() / inside.sum()),
+                "one_piece": float(np.bincount(pieces[inside.numpy()]).max() / int(inside.sum())),
             }
     return found
 

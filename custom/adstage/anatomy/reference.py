@@ -64,7 +64,7 @@ class Reference:
     deviations: dict[str, float]
 
     @classmethod
-    def fit(cls, healthy: Sequence[Measurement], source: str, names: Sequence[str] = RANKED) -> "Reference":
+    def fit(cls, healthy: Sequence[Measurement], source: str, names: Sequence[str] = RANKED) -> Reference:
         """On each person's first scan that has an age and every volume, in the space that most scans have."""
         usable = [own for own in healthy if "age" in own.scan.numbers and set(NAMES) <= own.volumes.keys()]
         space = max(spaces := Counter(own.facts["space"] for own in usable), key=spaces.__getitem__, default="")

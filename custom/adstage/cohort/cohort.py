@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import pandas as pd
 
@@ -31,7 +31,7 @@ RANGES = {
 ASK_FOR_DATES = "Fill in the date column, name visits such as bl and m12, or use --visits all."
 SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 SEXES = {"m": 1.0, "male": 1.0, "man": 1.0, "f": 0.0, "female": 0.0, "woman": 0.0}
-Source: TypeAlias = PathLike | pd.DataFrame
+type Source = PathLike | pd.DataFrame
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def _from_header(scan: Scan) -> Scan:
 
 
 def with_age_and_sex(cohort: Cohort, age: float | None = None, sex: str | None = None) -> Cohort:
-    """The cohort with what other columns and its DICOM headers add, and with the ``age`` and ``sex`` of its only scan."""
+    """The cohort with what other columns and DICOM headers add, and the ``age`` and ``sex`` of its only scan."""
     given = ({} if age is None else {"age": f"{age:g}"}) | ({} if sex is None else {"sex": sex})
     if given and len(cohort.scans) > 1:
         raise InputError(

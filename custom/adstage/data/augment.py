@@ -44,8 +44,8 @@ class Augment:
         sides = torch.tensor(image.shape[2:])
         kept = (sides * (1 - self.crop)).round().long().clamp(min=THIN).minimum(sides)
         starts = (torch.rand(len(image), len(sides)) * (sides - kept + 1)).long()
-        boxes = (map(slice, start.tolist(), (start + kept).tolist()) for start in starts)
-        return torch.stack([view[(slice(None), *box)] for view, box in zip(image, boxes, strict=True)])
+        boxes = ([slice(*ends) for ends in torch.stack([start, start + kept], dim=1).tolist()] for start in starts)
+        return torch.stack([view[:, *box] for view, box in zip(image, boxes, strict=True)])
 
     def _moved(self, image: Tensor) -> Tensor:
         sides = torch.tensor(image.shape[2:])

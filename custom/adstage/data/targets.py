@@ -28,5 +28,6 @@ def graded(items: Sequence[Prepared], targets: Tensor, names: Sequence[str], sha
     regression = make_pipeline(StandardScaler(), LogisticRegression(C=15 / fitted.sum()))
     expected = regression.fit(scores[fitted], labels[fitted]).predict_proba(scores[known])
     moved = targets.clone()
-    moved[known] = targets[known].lerp(torch.from_numpy(expected).float(), share)
+    rows = torch.from_numpy(known)
+    moved[rows] = targets[rows].lerp(torch.from_numpy(expected).float(), share)
     return moved

@@ -109,13 +109,13 @@ class Views(Sequence[Sample]):
         image = torch.from_numpy(np.require(self._stored(scan)[view], requirements="W")).to(self._dtype)
         return self._transform({"image": image, **self._of_scan[scan]})
 
-    def through(self, transform: Callable[[Sample], Sample]) -> "Views":
+    def through(self, transform: Callable[[Sample], Sample]) -> Views:
         """The same views, each of which passes through ``transform``."""
         views = copy.copy(self)
         views._transform = transform
         return views
 
-    def for_dataset_with(self, transform: object) -> "Views":
+    def for_dataset_with(self, transform: object) -> Views:
         """The same views, left in half precision if there is nothing to transform: whole brains batch faster so."""
         views = copy.copy(self)
         if isinstance(transform, Compose) and not transform.transforms:

@@ -40,7 +40,7 @@ class Layout:
     band: Sequence[float] = ()
     flatten: int = 0
 
-    def same_as(self, other: "Layout") -> bool:
+    def same_as(self, other: Layout) -> bool:
         return digest(vars(self)) == digest(vars(other))  # a stored one has lists for tuples
 
     @property

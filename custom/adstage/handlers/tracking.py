@@ -118,7 +118,7 @@ class Tracker:
                     self._start(until_end)
             yield
             status = "FINISHED"
-        except (KeyboardInterrupt, SystemExit):
+        except KeyboardInterrupt, SystemExit:
             status = "KILLED"
             raise
         finally:

@@ -30,7 +30,7 @@ def _detail(path: Path) -> np.ndarray:
     try:
         with Image.open(path) as picture:
             pixels = np.asarray(picture.convert("F").resize((2 * SIDE,) * 2, Image.Resampling.BILINEAR))
-    except (OSError, Image.DecompressionBombError):
+    except OSError, Image.DecompressionBombError:
         return np.zeros((4, SIDE**2 // 4), np.float32)
     inside = gaussian_filter((pixels > 0.05 * pixels.max()).astype(np.float32), 2.5) ** 8
     detail = (

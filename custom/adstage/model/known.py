@@ -76,13 +76,13 @@ class Known:
     youngest_patient: float = 0.0
 
     @classmethod
-    def read(cls, stored: Mapping[str, Any]) -> "Known":
+    def read(cls, stored: Mapping[str, Any]) -> Known:
         ranges = {name: [float(low), float(high)] for name, (low, high) in stored["ranges"].items()}
         likeness, reference = stored["likeness"], stored.get("reference")
         parts = {"likeness": likeness and Likeness(**likeness), "reference": reference and Reference(**reference)}
         return cls(**{**stored, "ranges": ranges, **parts})
 
-    def widened(self, earlier: "Known") -> "Known":
+    def widened(self, earlier: Known) -> Known:
         """With what a model knew before it was fine-tuned."""
         ranges = earlier.ranges | self.ranges
         for name in earlier.ranges.keys() & self.ranges.keys():

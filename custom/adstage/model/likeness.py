@@ -31,7 +31,7 @@ class Likeness:
     limit: float
 
     @classmethod
-    def of(cls, sketches: np.ndarray, people: int) -> "Likeness":
+    def of(cls, sketches: np.ndarray, people: int) -> Likeness:
         """Fitted twice, the second time without the images that the first fit refuses."""
         described = _described(sketches[:: len(sketches) // MOST_FITTED + 1])
         for _ in range(2):

@@ -35,7 +35,7 @@ class People:
     volumes: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # runs before format 4 have none
 
     @classmethod
-    def of(cls, items: Sequence[Prepared], columns: Sequence[str]) -> "People":
+    def of(cls, items: Sequence[Prepared], columns: Sequence[str]) -> People:
         sketches = {index: np.array(item.image["sketch"]) for index, item in enumerate(items) if item.image}
         return cls(
             np.array([item.scan.subject for item in items]),
@@ -49,7 +49,7 @@ class People:
         )
 
     @classmethod
-    def load(cls, folder: Path | None) -> "People | None":
+    def load(cls, folder: Path | None) -> People | None:
         if folder is None or not (folder / FILE).is_file():
             return None
         try:
@@ -63,7 +63,7 @@ class People:
         np.savez(stream, **vars(self))
         write_bytes(folder.file(FILE), stream.getvalue())
 
-    def __add__(self, other: "People") -> "People":
+    def __add__(self, other: People) -> People:
         sketches = [people.sketches for people in (self, other) if len(people.sketches)] or [self.sketches]
         return People(
             np.concatenate([self.subject, other.subject]),
@@ -80,7 +80,7 @@ class People:
             ),
         )
 
-    def with_young(self, young: Sequence[Prepared]) -> "People":
+    def with_young(self, young: Sequence[Prepared]) -> People:
         """With young controls, who get no label: they are to be recognised, but would weaken the baselines."""
         if not young:
             return self
@@ -122,7 +122,7 @@ class People:
         rows = zip(np.char.lower(self.subject).tolist(), self.numbers[:, :2].tolist(), strict=True)
         return {(name, age, sex) for name, (age, sex) in rows if math.isfinite(age + sex)}
 
-    def recognises(self, others: "People") -> np.ndarray:
+    def recognises(self, others: People) -> np.ndarray:
         """For each of the others' scans, whether its person is one of these: by file, by likeness, or by an id.
 
         Ids such as sub-001 recur between cohorts, so an id does not count where the images show another person.

@@ -84,10 +84,10 @@ class Model:
             raise InputError(f"The weights in {path} have another shape than the {self.name} of its recipe.") from error
         return network.eval()
 
-    def knowing(self, known: Known) -> "Model":
+    def knowing(self, known: Known) -> Model:
         return replace(self, recipe=replace(self.recipe, known=known))
 
-    def save(self, folder: Ledger, network: Classifier) -> "Model":
+    def save(self, folder: Ledger, network: Classifier) -> Model:
         stream = io.BytesIO()
         torch.save({name: value.cpu().contiguous() for name, value in network.state_dict().items()}, stream)
         write_bytes(folder.file("models/model.pt"), stream.getvalue())

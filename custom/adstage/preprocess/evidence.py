@@ -40,7 +40,7 @@ class Expected:
     grey: np.ndarray  # the part of that where grey matter is thick
     medial_temporal: np.ndarray
 
-    def within(self, field: Grid) -> "Expected":
+    def within(self, field: Grid) -> Expected:
         """Only what a field of view holds. The lattice keeps its width, and so its symmetry."""
         box = (slice(None), *self.grid.box_around(field.corners)[1:])
         grid = self.grid.cropped(box)

@@ -19,7 +19,7 @@ def check_intensities(head: Volume) -> None:
     """Refuse a mask or a label map, before resampling blends its values."""
     sample = head.data.flatten()[:: head.data.numel() // 20_000 | 1].numpy()
     counts = np.sort(np.unique(sample[sample > sample.mean()], return_counts=True)[1])
-    shares = counts / max(counts.sum(), 1)
+    shares = counts / max(int(counts.sum()), 1)
     # After resampling, a segmentation still has two plateaus; a T1w can have one, where white matter was flattened.
     if shares[-3:].sum() > 0.5 or (len(shares) > 1 and shares[-2] > max(0.08, 10 * np.median(shares))):
         raise ScanError("many of its voxels share a few values: this is a mask or a label map, not a T1w")

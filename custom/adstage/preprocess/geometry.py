@@ -22,7 +22,7 @@ class Grid:
     shape: tuple[int, ...]
 
     @classmethod
-    def around(cls, centre: Sequence[float], spacing: Sequence[float], shape: Sequence[int]) -> "Grid":
+    def around(cls, centre: Sequence[float], spacing: Sequence[float], shape: Sequence[int]) -> Grid:
         affine = np.diag([*spacing, 1.0])
         affine[:3, 3] = np.asarray(centre) - np.asarray(spacing) * (np.asarray(shape) - 1) / 2
         return cls(affine, tuple(int(side) for side in shape))
@@ -36,10 +36,10 @@ class Grid:
         """The eight outer corners, in millimetres."""
         return apply_affine(self.affine, list(itertools.product(*[(-0.5, side - 0.5) for side in self.shape])))
 
-    def moved(self, transform: np.ndarray) -> "Grid":
+    def moved(self, transform: np.ndarray) -> Grid:
         return Grid(transform @ self.affine, self.shape)
 
-    def cropped(self, box: Box) -> "Grid":
+    def cropped(self, box: Box) -> Grid:
         ranges = [range(side)[part] for side, part in zip(self.shape, box, strict=True)]
         steps = np.diag([*(r.step for r in ranges), 1.0])
         steps[:3, 3] = [r.start for r in ranges]
@@ -51,7 +51,7 @@ class Grid:
         low, high = np.floor(voxels.min(0)).clip(0, self.shape), np.ceil(voxels.max(0) + 1).clip(0, self.shape)
         return tuple(slice(int(a), int(b)) for a, b in zip(low, high, strict=True))
 
-    def canonical(self) -> "Grid":
+    def canonical(self) -> Grid:
         """The same voxels with the axes in right, anterior, superior order."""
         orientation = io_orientation(self.affine)
         shape = tuple(self.shape[axis] for axis in np.argsort(orientation[:, 0]))
@@ -68,7 +68,7 @@ class Grid:
         affine = torch.as_tensor(self.affine, dtype=torch.float32, device=where.device)
         return where.nonzero().float() @ affine[:3, :3].T + affine[:3, 3]
 
-    def coordinates(self, of: "Grid", device: torch.device) -> Tensor:
+    def coordinates(self, of: Grid, device: torch.device) -> Tensor:
         """Where each voxel of ``of`` lies in this grid, as ``grid_sample`` wants it."""
         matrix = torch.as_tensor(self.to_unit() @ of.affine, dtype=torch.float32, device=device)
         x, y, z = (torch.arange(side, device=device)[:, None] * matrix[:, axis] for axis, side in enumerate(of.shape))
@@ -78,7 +78,7 @@ class Grid:
         """Which of some points (N, 3) in millimetres lie inside this grid's field of view."""
         return (np.abs(points @ self.to_unit()[:, :3].T + self.to_unit()[:, 3]) <= 1).all(1)
 
-    def covers(self, other: "Grid", device: torch.device) -> Tensor:
+    def covers(self, other: Grid, device: torch.device) -> Tensor:
         """Which voxels of ``other`` lie inside this grid's field of view."""
         return (self.coordinates(other, device).abs() <= 1.001).all(-1)
 
@@ -94,16 +94,16 @@ class Volume:
     def grid(self) -> Grid:
         return Grid(self.affine, tuple(self.data.shape[-3:]))
 
-    def holding(self, data: Tensor) -> "Volume":
+    def holding(self, data: Tensor) -> Volume:
         return Volume(data, self.affine)
 
-    def moved(self, transform: np.ndarray) -> "Volume":
+    def moved(self, transform: np.ndarray) -> Volume:
         return Volume(self.data, transform @ self.affine)
 
-    def cropped(self, box: Box) -> "Volume":
+    def cropped(self, box: Box) -> Volume:
         return Volume(self.data[..., box[0], box[1], box[2]].contiguous(), self.grid.cropped(box).affine)
 
-    def on(self, grid: Grid, mode: str = "bilinear", *, padding: str = "zeros") -> "Volume":
+    def on(self, grid: Grid, mode: str = "bilinear", *, padding: str = "zeros") -> Volume:
         """Resampled to ``grid``. Outside the field of view it is zero, or repeats the ``border``."""
         result = self.data.new_zeros(grid.shape, dtype=torch.float32)
         box = grid.box_around(self.grid.corners if padding == "zeros" else grid.corners)
@@ -114,10 +114,10 @@ class Volume:
             result[box] = F.grid_sample(source, where[None], mode, padding, align_corners=False)[0, 0]
         return Volume(result, grid.affine)
 
-    def smoothed(self, sigma_mm: float | np.ndarray) -> "Volume":
+    def smoothed(self, sigma_mm: float | np.ndarray) -> Volume:
         return self.holding(gaussian(self.data.float(), sigma_mm / self.grid.spacing))
 
-    def coarser(self, spacing_mm: float) -> "Volume":
+    def coarser(self, spacing_mm: float) -> Volume:
         """Averaged in whole blocks of voxels, to about this spacing."""
         steps = np.clip(np.round(spacing_mm / self.grid.spacing), 1, self.grid.shape).astype(int)
         scale = np.diag([*steps, 1.0])

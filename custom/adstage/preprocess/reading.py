@@ -45,7 +45,7 @@ class Loaded:
 def _unreadable() -> Iterator[None]:
     try:
         yield
-    except (ScanError, MemoryError, Image.DecompressionBombError):
+    except ScanError, MemoryError, Image.DecompressionBombError:
         raise
     except ImportError as error:  # nibabel knows formats such as MINC2, for which it needs other packages
         raise ScanError("its format is not supported: convert it to NIfTI") from error

@@ -29,7 +29,7 @@ class Aligned:
     def field(self) -> Grid:
         return field_of(self.facts)
 
-    def admitted(self, region: Grid | None = None) -> "Aligned":
+    def admitted(self, region: Grid | None = None) -> Aligned:
         """The same with the gate's figures and warnings. Raises ScanError if it does not pass."""
         figures, warnings = gate.admit(self.brain, self.field, region)
         if region is not None:
@@ -37,7 +37,7 @@ class Aligned:
         found = {"quality": self.facts["quality"] | figures, "warnings": self.facts["warnings"] + warnings}
         return replace(self, facts=self.facts | found)
 
-    def finished(self, steps: Sequence[Blueprint]) -> "Aligned":
+    def finished(self, steps: Sequence[Blueprint]) -> Aligned:
         """After the steps that follow adstage's last. They come after the gate, and apply in template space too."""
         if not (finishing := steps[len(_aligning(steps)) :]):
             return self

@@ -60,7 +60,7 @@ def _ticks(span: tuple[float, float], pixels: tuple[float, float]) -> list[tuple
 
 
 def _around(values: ArrayLike) -> tuple[float, float]:
-    low, high = float(np.min(values)), float(np.max(values))
+    low, high = float(np.asarray(values).min()), float(np.asarray(values).max())
     margin = 0.08 * (high - low) or 0.5
     return max(low - margin, 0), high + margin
 

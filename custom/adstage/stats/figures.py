@@ -89,7 +89,7 @@ class Scored:
     def intervals(self) -> dict[str, dict[str, Any]]:
         return {name: interval(self.draws[name]) for name in FIGURES}
 
-    def lead_over(self, other: "Scored") -> dict[str, dict[str, Any]]:
+    def lead_over(self, other: Scored) -> dict[str, dict[str, Any]]:
         """This minus the other, with paired intervals."""
         return {name: interval(self.draws[name] - other.draws[name]) for name in FIGURES[:3]}
 
@@ -99,7 +99,7 @@ class Scored:
         counts = np.bincount((self.labels * classes + self.predicted).ravel(), minlength=classes**2)
         return (counts if len(self.scores) == 1 else counts / len(self.scores)).reshape(classes, classes)
 
-    def where(self, chosen: np.ndarray) -> "Scored":
+    def where(self, chosen: np.ndarray) -> Scored:
         return Scored(self.subjects[chosen], self.labels[chosen], self.scores[:, chosen], self.predicted[:, chosen])
 
     def summary(self, classes: list[str], unit: str = "person") -> dict[str, Any]:

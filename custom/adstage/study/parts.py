@@ -48,7 +48,7 @@ class Plan:
     seed: int
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], overlays: Overlays) -> "Plan":
+    def of(cls, options: Mapping[str, Any], overlays: Overlays) -> Plan:
         with configured("train", options, overlays) as workflow:
             # A network that cannot be built is refused before the scans are prepared.
             ids = ("config", "cohort", "settings", "model_def", "enrolled", "notes", "seed")
@@ -76,7 +76,7 @@ class Plan:
 
     def part(
         self, folder: Path, scans: Sequence[Scan], parent_run: str, overlays: Sequence[Path] = (), **options: Any
-    ) -> "Part":
+    ) -> Part:
         """One training on these scans, which carry their split. It uses the option's or else this process's thread
         count wherever it runs, since sums in another order would give slightly different weights."""
         threads = self.config.parser.get_parsed_content("threads") or torch.get_num_threads()

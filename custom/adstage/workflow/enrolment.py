@@ -62,10 +62,10 @@ class Enrolment:
     def everyone(self) -> People:
         return self.people().with_young(self.young)
 
-    def with_scans(self, scans: Sequence[Scan]) -> "Enrolment":
+    def with_scans(self, scans: Sequence[Scan]) -> Enrolment:
         return replace(self, items=[replace(item, scan=scan) for item, scan in zip(self.items, scans, strict=True)])
 
-    def without(self, reasons: Mapping[str, str], notes: Notes) -> "Enrolment":
+    def without(self, reasons: Mapping[str, str], notes: Notes) -> Enrolment:
         """Leave out the scans that ``reasons`` names, and say so."""
         if reasons:
             notes.add(f"Left out {len(reasons)} scans: {some([f'{name} ({why})' for name, why in reasons.items()])}.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
 
 from adstage.data.prepared import Prepared
 from adstage.errors import InputError, one_line, root_cause, some, user_error
@@ -16,8 +15,6 @@ from adstage.stats.scores import ScanScores
 from adstage.workflow.config import RunningConfig
 from adstage.workflow.output import OutputFolder
 from adstage.workflow.pipelines import check_pipeline
-
-Written = TypeVar("Written")
 
 
 @contextmanager
@@ -52,7 +49,7 @@ def running_engines(config: RunningConfig) -> Iterator[None]:
         ) from error
 
 
-def run_evaluator(
+def run_evaluator[Written](
     *,
     config: RunningConfig,
     folder: OutputFolder,

@@ -116,7 +116,7 @@ def _stacked(recipe: Recipe, structures: Names, age_curve: bool, cohort: Cohort,
 def _meanings(given: Any, classes: Sequence[str]) -> dict[str, str]:
     try:
         meanings = {str(name): str(text).strip().removesuffix(".") for name, text in dict(given).items()}
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(
             """--meanings must give a text for each class, as in '{"AD": "a CDR of 1 or more"}'."""
         ) from None
