@@ -21,7 +21,7 @@ demo: .venv/installed
 	$(BIN)/adstage demo
 
 test: .venv/label
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 check: .venv/label
 	$(BIN)/ruff check .

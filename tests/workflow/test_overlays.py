@@ -109,7 +109,7 @@ def test_a_saved_config_repeats_its_run_and_mlflow_gets_it_without_paths(cohort,
     words = ["--overlay", written(folder, overlay), "--classes", ",".join(names.values()), *QUICK]
     adstage("train", "--data", table, "--out", folder / "run", *words)
     saved = json.loads((folder / "run" / "config.json").read_text())
-    assert (saved["epochs"], saved["batch_size"], saved["learning_rate"]) == (3, 32, 0.001)
+    assert (saved["epochs"], saved["batch_size"], saved["learning_rate"]) == (3, 32, 0.005)
 
     client, (latest, *_) = tracked()
     sent = Path(client.download_artifacts(latest.info.run_id, "config.json", str(tmp_path))).read_text()

@@ -298,7 +298,7 @@ def the_optimisers_own_rate(lab):
 def schedule_on_a_plateau(lab):
     plateau = {"_target_": "torch.optim.lr_scheduler.ReduceLROnPlateau", "optimizer": "@optimizer"}
     rows = history(lab.train({"lr_scheduler": plateau | {"patience": 0, "threshold": 0.9, "factor": 0.5}}))
-    assert rows["learning_rate"].tolist() == [0.001, 0.0005, 0.00025]
+    assert rows["learning_rate"].tolist() == [0.005, 0.0025, 0.00125]
 
 
 def random_crops_beside_the_linear_model(lab):

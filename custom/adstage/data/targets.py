@@ -25,7 +25,7 @@ def graded(items: Sequence[Prepared], targets: Tensor, names: Sequence[str], sha
     fitted = known & np.array([item.weight == 1 for item in items])
     if not names or set(labels[fitted]) != set(range(targets.shape[1])):
         return targets
-    regression = make_pipeline(StandardScaler(), LogisticRegression(C=15 / fitted.sum()))
+    regression = make_pipeline(StandardScaler(), LogisticRegression(alpha=fitted.sum() / 15))
     expected = regression.fit(scores[fitted], labels[fitted]).predict_proba(scores[known])
     moved = targets.clone()
     rows = torch.from_numpy(known)

@@ -11,7 +11,7 @@ def fit_logits(inputs: Tensor, labels: Tensor, classes: int) -> Tensor:
 
     The penalty grows with the number of inputs. A class without a person gets zeros.
     """
-    regression = LogisticRegression(C=min(1, 4 / inputs.shape[1]), class_weight="balanced", max_iter=500)
+    regression = LogisticRegression(alpha=max(1, inputs.shape[1] / 4), class_weight="balanced", max_iter=500)
     regression.fit(inputs.numpy(), labels)
     rows = np.c_[regression.coef_, regression.intercept_]
     weight = torch.zeros(classes, rows.shape[1])

@@ -47,10 +47,12 @@ def fit_stack(
         young: further healthy people, for the curve alone.
         share: of the measured structures in the evidence.
     """
-    device, fitted = next(classifier.buffers()).device, copy.deepcopy(classifier).cpu()
-    member = fitted.each_member()[0]
-    if (stack := member.stack) is None or stack.is_fitted:
+    if (given := classifier.each_member()[0].stack) is None or given.is_fitted:
         return classifier, scores
+    fitted = copy.deepcopy(classifier).cpu()
+    member = fitted.each_member()[0]
+    stack = member.stack
+    assert stack is not None
     logits, numeric, labels = _image_logits(member, scores), scores.views.numeric, scores.views.labels
     standardised = member.standardise(numeric)
     stack.evidence_weight.copy_(_evidence_weight(logits, stack.measured(standardised), labels, share))
@@ -69,4 +71,5 @@ def fit_stack(
     stack.is_fitted.fill_(True)
     member.offset.zero_()
     member.temperature.fill_(1)
-    return fitted.to(device), ScanScores(scores.views, member.finish(logits, numeric).double())
+    stacked = ScanScores(scores.views, member.finish(logits, numeric).double())
+    return fitted.to(given.forms.device), stacked

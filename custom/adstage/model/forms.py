@@ -20,11 +20,9 @@ def form_of(scan: Scan, recipe: Recipe) -> str:
     if not uses_age(scan, recipe):
         return f"without age, {no_patient}"
     given = "age and sex" if sex_of(scan) else "age"
-    return (
-        f"with {given}"
-        if scan.numbers["age"] >= recipe.known.youngest_patient
-        else f"partly with {given}, {no_patient}"
-    )
+    if scan.numbers["age"] < recipe.known.youngest_patient:
+        return f"partly with {given}, {no_patient}"
+    return f"with {given}"
 
 
 def unread_of_person(scan: Scan) -> list[str]:

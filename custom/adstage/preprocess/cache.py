@@ -121,7 +121,7 @@ class Cache:
             (partial := Path(scratch, "new")).mkdir(mode=0o700)
             for name, array in arrays.items():
                 np.save(stream := io.BytesIO(), np.ascontiguousarray(array))
-                (partial / f"{name}.npy").write_bytes(stream.getbuffer())  # numpy's own write hides why it failed
+                (partial / f"{name}.npy").write_bytes(stream.getvalue())  # numpy's own write hides why it failed
             (partial / "facts.json").write_text(
                 json.dumps({"facts": facts, "checksum": digest(_checksums(partial), facts)})
             )

@@ -2,19 +2,20 @@
 
 import base64
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 
 from adstage.cohort.cohort import Cohort
 from adstage.cohort.demographics import sex_of
 from adstage.cohort.scans import Scan
 from adstage.data.prepared import Prepared
+from adstage.data.views import Views, transform_of
 from adstage.files import write_csv, write_json
 from adstage.handlers.checkpoints import Checkpoints
 from adstage.handlers.evaluator import ScanEvaluator
@@ -102,13 +103,18 @@ def write_study(
 
 
 def _held_out(
-    model: Model, network: torch.nn.Module, scores: ScanScores, trained: People | None, columns: list[str], notes: Notes
+    model: Model,
+    rescore: Callable[[Views], ScanScores],
+    scores: ScanScores,
+    trained: People | None,
+    columns: list[str],
+    notes: Notes,
 ) -> tuple[dict[str, Any], list[Section]]:
     items, scored = scores.views.items, scores.scored()
     found = baseline_scores(trained, People.of(items, columns), model.recipe.classes)
     baselines = {name: replace(scored, scores=s[None], predicted=p[None]) for name, (s, p) in found.items()}
     if model.recipe.age_curve:
-        baselines["without_age"] = score(network, model.recipe.views_without_age(items)).scored()
+        baselines["without_age"] = rescore(model.recipe.views_without_age(items)).scored()
     metrics = compile_metrics(model, [item.scan for item in items], scored, baselines, notes)
     return metrics, result_sections(metrics, scored, baselines)
 
@@ -143,7 +149,7 @@ def finish_training(
         write_json(folder.file("gradcam/examples.json"), examples)
         model.save(folder, network)
         return Result({}, folder.path)
-    metrics, results = _held_out(model, network, scores, trained, enrolled.columns, notes)
+    metrics, results = _held_out(model, partial(score, network), scores, trained, enrolled.columns, notes)
     tested = "slices of people whom it had seen in training" if model.recipe.split == "slice" else "held-out people"
     with_performance(model, metrics, f"on {metrics['n']} {tested}").save(folder, network)
     sides = {name: [item.scan for item in enrolled.side(name)] for name in ("train", "val", "test")}
@@ -175,7 +181,11 @@ def finish_evaluation(
         folder.file("predictions.csv"), prediction_table(enrolled.items + refused, scores.probabilities, model.recipe)
     )
     enrolled.write_exclusions(folder)
-    metrics, results = _held_out(model, evaluator.network, scores, People.load(model.folder), enrolled.columns, notes)
+
+    def rescore(views: Views) -> ScanScores:
+        return score(evaluator.network, views.through(transform_of(evaluator.views_loader)))
+
+    metrics, results = _held_out(model, rescore, scores, People.load(model.folder), enrolled.columns, notes)
     metrics["evaluator"] = json.loads(
         json.dumps(evaluator.state.metrics, default=lambda values: values.tolist()), parse_constant=lambda _: None
     )
