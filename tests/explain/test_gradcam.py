@@ -14,13 +14,20 @@ from adstage.study.simulate import simulated_brain
 from support import adstage, metrics, predictions, save, views_of
 
 LESION = np.array([-32, -24, 28])  # left, behind and above the centre, so that any flip would show
-SLICES = ["--model", "xfasnet", "--layout", '{"spacing": 3, "slice_range": [-32, -16]}', "--network_options::stride", 2]
+SLICES = ["--model", "xfasnet", "--layout", '{"spacing": 3, "slice_range": [-32, -16]}']
+HEAD = ["--network_options", '{"pooled": 7, "hidden": 256, "dropout": 0.2}']
+GENTLE = [
+    "--learning_rate",
+    0.001,
+    "--augment",
+    '{"affine": 0.04, "shift": 0.02, "mixup": 1.0}',
+]  # so that every CPU ends alike
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        [*SLICES, "--seed", 4],
+        [*SLICES, *HEAD, *GENTLE, "--seed", 4],
         ["--model", "gscanet", "--layout::spacing", 6, "--inputs", "t1", "--network_options::strides", "[1,1,1,1]"],
     ],
 )

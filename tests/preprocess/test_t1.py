@@ -29,7 +29,7 @@ def r(a, b):
 @pytest.fixture(scope="module")
 def heads(shared, atlas, tmp_path_factory):
     out = tmp_path_factory.mktemp("heads")
-    adstage("preprocess", shared / "oasis1" / "heads", "--out", out / "mni")
+    adstage("preprocess", shared / "oasis1" / "heads", "--out", out / "mni", "--threads", 2)
     adstage("predict", shared / "oasis1" / "heads", "--atlas", atlas, "--out", out / "predicted")
     return out
 

@@ -128,6 +128,15 @@ def test_a_stored_run_with_band_passed_pictures_and_a_sparse_head_still_gives_it
     assert predictions(tmp_path)["p_AD"].item() == pytest.approx(expected["p_AD"], abs=1e-4)
 
 
+def test_a_stored_stacked_run_still_gives_its_answers_in_each_form(tmp_path):
+    stored = ROOT / "tests" / "stored" / "format5" / "stacked"
+    for number, person in enumerate(json.loads((stored / "template.json").read_text())):
+        expected, out = person.pop("p_impaired"), tmp_path / str(number)
+        pd.DataFrame([{"image": MNI152_FILE_PATH, "space": "mni", **person}]).to_csv(tmp_path / "c.csv", index=False)
+        adstage("predict", tmp_path / "c.csv", "--run", stored, "--measure", False, "--explain", 0, "--out", out)
+        assert predictions(out)["p_impaired"].item() == pytest.approx(expected, abs=1e-3)
+
+
 def test_an_installed_wheel_predicts_with_the_shipped_model(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     subprocess.run(["git", "-C", ROOT, "checkout-index", "--all", f"--prefix={source}/"], check=True)

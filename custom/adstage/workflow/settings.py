@@ -106,6 +106,8 @@ def choose_settings(
         raise InputError("GSCANet reads volumes, and this cohort has 2D pictures. Use --model xfasnet.")
     values = dict(recipes[kind][model])
     asked = {name: value for name, value in overrides.items() if value not in (None, {})}
+    if "slice_range" in asked.get("layout", {}) and model == "xfasnet":
+        values["layout"] = values["layout"] | {"plane": "coronal"}  # a range is of that plane, unless it names another
     for name, value in asked.items():
         values[name] = values.get(name, {}) | value if isinstance(value, dict) else value
     return Settings(
