@@ -122,9 +122,9 @@ def fusion(bench: Bench) -> Iterator[Row]:
 def whole_brain(bench: Bench) -> Iterator[Row]:
     """Older against younger on IXI, half held out. The first run also aligns and measures the heads."""
     words = ["-m", "adstage", "train", "--data", bench.data / "ixi" / "cohort.csv", "--test_fraction", 0.5]
-    for number, model in enumerate(("xfasnet", "gscanet")):
-        took, peak, _ = process(*words, "--model", model, "--out", bench.scratch / model)
-        metrics = read_json(bench.scratch / model / "metrics.json")
+    for model, cache in (("xfasnet", "empty"), ("xfasnet", "full"), ("gscanet", "aligned heads")):
+        took, peak, _ = process(*words, "--model", model, "--out", out := bench.scratch / f"{model} {cache}")
+        metrics = read_json(out / "metrics.json")
         others = {BASELINES[name]: with_interval(own["auc"]) for name, own in metrics["baselines"].items()}
-        costs = {"Cache": "aligned heads" if number else "empty", "Seconds": took, "Peak (GB)": peak}
+        costs = {"Cache": cache, "Seconds": took, "Peak (GB)": peak}
         yield {"Network": model, "AUC": with_interval(metrics["auc"]), **others, **costs}

@@ -15,20 +15,18 @@ from support import adstage, metrics, predictions, save, views_of
 
 LESION = np.array([-32, -24, 28])  # left, behind and above the centre, so that any flip would show
 SLICES = ["--model", "xfasnet", "--layout", '{"spacing": 3, "slice_range": [-32, -16]}']
-HEAD = ["--network_options", '{"pooled": 7, "hidden": 256, "dropout": 0.2}']
-GENTLE = [
-    "--learning_rate",
-    0.001,
-    "--augment",
-    '{"affine": 0.04, "shift": 0.02, "mixup": 1.0}',
-]  # so that every CPU ends alike
+X_HEAD = ["--network_options", '{"pooled": 7, "hidden": 256, "dropout": 0.2}']
+X_AUGMENT = ["--augment", '{"affine": 0.04, "shift": 0.02, "mixup": 1.0}']
+BRAIN = ["--model", "gscanet", "--layout::spacing", 6, "--inputs", "t1", "--augment::shift", 0.02]
+G_HEAD = ["--network_options", '{"strides": [1, 1, 1, 1], "pooled": [2, 2, 2]}']
+GENTLY = ["--epochs", 20, "--batch_size", 6, "--learning_rate", 0.001]  # at the recipes' rates, each CPU ends elsewhere
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        [*SLICES, *HEAD, *GENTLE, "--seed", 4],
-        ["--model", "gscanet", "--layout::spacing", 6, "--inputs", "t1", "--network_options::strides", "[1,1,1,1]"],
+        [*SLICES, *X_HEAD, *X_AUGMENT, "--seed", 4],
+        [*BRAIN, *G_HEAD],
     ],
 )
 def test_a_planted_lesion_lights_up_on_the_scans_own_grid(tmp_path, options):
@@ -42,9 +40,7 @@ def test_a_planted_lesion_lights_up_on_the_scans_own_grid(tmp_path, options):
         save(tmp_path / f"{number}.nii", stored.dataobj, stored.affine)
         rows.append((number, f"{number}.nii", ["control", "patient"][number % 2], "mni"))
     pd.DataFrame(rows, columns=["subject", "image", "label", "space"]).to_csv(tmp_path / "c.csv", index=False)
-    adstage(
-        "train", "--data", tmp_path / "c.csv", "--out", tmp_path / "run", "--epochs", 20, "--batch_size", 6, *options
-    )
+    adstage("train", "--data", tmp_path / "c.csv", "--out", tmp_path / "run", *GENTLY, *options)
     assert metrics(tmp_path / "run")["auc"]["value"] == 1
     called = predictions(tmp_path / "run").query("label == prediction == 'patient'").index
     assert len(called) >= 2
