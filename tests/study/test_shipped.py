@@ -65,6 +65,7 @@ def test_nothing_is_fitted_on_a_test_persons_image_age_or_teacher(few, everyone,
 def test_a_young_control_is_known_again_and_mmse_joins_the_stack(few, everyone, tmp_path):
     found, run = api.train(few, out=tmp_path / "run", **QUICK | {"scores": "mmse,age"})
     assert open_model(run).recipe.scores == ["mmse"]
+    assert "the model reads mmse" in (run / "report.html").read_text().partition("<h2>")[0]
     again = api.evaluate(few, run, out=tmp_path / "scored", explain=0).metrics
     assert again["n"] == found["n"] == 8
     assert again["baselines"] == found["baselines"]

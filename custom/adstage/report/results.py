@@ -19,7 +19,7 @@ BASELINES = {
     "scores_age_sex": "scores, age and sex",
     "volumes_age_sex": "volumes, age and sex",
     "svm_voxels": "linear SVM on voxels",
-    "without_age": "this model, without age and sex",
+    "without_age": "the same without age",
 }
 
 

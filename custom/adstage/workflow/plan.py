@@ -88,10 +88,8 @@ def _graded(recipe: Recipe, settings: Settings, teacher: Names, cohort: Cohort, 
     if columns and not grading:
         raise InputError("--teacher grades the training targets, so it needs --grading above 0, and no --scores.")
     if grading:
-        notes.add(
-            f"Training targets are graded by {', '.join(names)}, which the network does not read; "
-            "--grading 0 keeps them hard."
-        )
+        role = f"the model reads {' and '.join(recipe.scores)}" if recipe.scores else "the model reads no score"
+        notes.add(f"Training targets are graded by {' and '.join(names)}, and {role}; --grading 0 keeps them hard.")
     return replace(recipe, grading=grading, teacher=columns)
 
 
