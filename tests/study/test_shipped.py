@@ -1,3 +1,6 @@
+import shutil
+from contextlib import nullcontext
+
 import numpy as np
 import onnxruntime
 import pandas as pd
@@ -6,9 +9,14 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import adstage as api
+from adstage.cohort.classes import check_healthy_first
 from adstage.cohort.cohort import find_scans
+from adstage.cohort.scans import Scan
+from adstage.data.prepared import Prepared
+from adstage.errors import InputError
 from adstage.model.store import open_model
 from adstage.study.shipped import TEACHER, shipped_cohort
+from adstage.workflow.young import part_young
 from shipped import CHANGES, changed, held_out
 from support import ROOT, adstage, metrics, predictions, same_weights
 
@@ -71,6 +79,42 @@ def test_a_young_control_is_known_again_and_mmse_joins_the_stack(few, everyone, 
     assert again["baselines"] == found["baselines"]
 
 
+def test_controls_are_young_only_below_every_patient_and_in_all_their_scans():
+    people = [("a", "CN", 30), ("b", "CN", 52), ("c", "AD", 50), ("d", "CN", 40), ("d", "CN", 55), ("e", "CN", None)]
+    items = [Prepared(Scan(n, n, label=label, numbers={"age": age} if age else {})) for n, label, age in people]
+    assert [item.scan.subject for item in part_young(items, "CN", 60)[1]] == ["a"]
+    assert part_young(items, "CN", 0)[1] == []
+
+
+@pytest.mark.parametrize(
+    ("classes", "is_stated", "holds"),
+    [
+        ("CN,MCI,AD", False, True),
+        ("sMCI,pMCI", False, True),
+        ("0,0.5", False, True),
+        ("control,ftd", False, True),
+        ("volunteer,case", True, True),
+        ("case,volunteer", False, False),
+        ("a,b", False, False),
+        ("ftd,control", True, False),
+        ("AD,CN", True, False),
+    ],
+)
+def test_the_first_class_must_be_known_to_be_the_healthy_one(classes, is_stated, holds):
+    with nullcontext() if holds else pytest.raises(InputError, match="healthy first"):
+        check_healthy_first(classes.split(","), is_stated=is_stated)
+
+
+def test_fine_tuning_keeps_young_controls_out_of_the_figures(few, study, tmp_path, refused):
+    shutil.copytree(study / "folds" / "r0-f0" / "models", tmp_path / "parent" / "models")
+    api.train(few, init_from=tmp_path / "parent", out=tmp_path / "run", epochs=1, explain=0)
+    assert set(pd.read_csv(tmp_path / "run" / "split.csv").query("age < 60")["split"]) == {"train"}
+    few.query("age < 60 or label == 'impaired'").to_csv(table := tmp_path / "cohort.csv", index=False)
+    assert "age alone gives" in refused(
+        "train", "--data", table, "--init_from", tmp_path / "parent", "--out", tmp_path / "b"
+    )
+
+
 def test_a_stacked_model_exports_to_onnx_with_both_forms(study, tmp_path):
     adstage("export", "--run", study / "folds" / "r0-f0", "--out", tmp_path)
     model = open_model(tmp_path / "adstage_model")
@@ -89,7 +133,7 @@ def test_a_stacked_model_exports_to_onnx_with_both_forms(study, tmp_path):
         (["--teacher", "gone"], "no values"),
         (["--teacher", "fs_amygdala", "--grading", 0], "--grading above 0"),
         (["--inputs", "volumes"], "needs t1"),
-        (["--young_below", 120], "Lower --young_below"),
+        (["--classes", "impaired,control"], "healthy first"),
         (["--slab::shape", "[176,10]"], "--slab::shape"),
     ],
 )
@@ -102,6 +146,7 @@ def test_the_shipped_model_is_this_recipe_and_its_folds_are_listed(everyone, stu
     shipped, recipe = open_model(), open_model(study).recipe
     assert (shipped.network, shipped.recipe.numeric_names) == (open_model(study).network, recipe.numeric_names)
     assert shipped.recipe.layout.same_as(recipe.layout)
+    assert shipped.recipe.young_below == recipe.young_below
     assert set(pd.read_csv(ROOT / "data_lists" / "oasis1_folds.csv")["subject"]) == set(everyone.index)
 
 

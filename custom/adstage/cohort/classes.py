@@ -31,6 +31,19 @@ def is_stage(name: str) -> bool:
     return _rank(name) is not None and not name[0].isdigit()
 
 
+def check_healthy_first(classes: list[str], *, is_stated: bool) -> None:
+    """For a recipe that learns what is healthy from the first class. ``is_stated``: the user gave this order."""
+    first, *others = map(_rank, classes)
+    if first is not None and None not in others:
+        holds = all(rank is not None and first <= rank for rank in others)
+    else:
+        holds = first == 0 or (is_stated and 0 not in others)
+    if not holds:
+        raise InputError(
+            f"This recipe takes the first class for healthy, and that is {classes[0]}. Give --classes, healthy first."
+        )
+
+
 def order_classes(labels: Iterable[str], given: Names = None) -> list[str]:
     """The order that ``--classes`` gives, or else that of the usual names, with other names after them."""
     present = sorted(set(labels) - {""})

@@ -46,6 +46,7 @@ class Recipe:
     own_reference: bool = False  # whether centiles come from its training controls
     meanings: dict[str, str] = field(default_factory=dict)  # of the classes, for reports
     teacher: list[str] = field(default_factory=list)  # columns that graded the targets, beside the scores
+    young_below: float = 0.0  # the age under which controls were set apart in training
     structures: list[str] = field(default_factory=list)  # measured on the model's own image, and stacked with it
     age_curve: bool = False  # whether age and sex are optional inputs
     known: Known = field(default_factory=Known)  # learned once the people are split

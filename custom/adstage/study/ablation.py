@@ -38,7 +38,6 @@ BLOCKS: dict[str, dict[str, dict[str, Any]]] = {
         "attention only": {"self_calibration": False},
     },
 }
-UNSTACKED = {"structures": (), "age_curve": False}
 
 
 def _variants(plan: Plan, compare: Names) -> dict[str, dict[str, Any]]:
@@ -53,12 +52,17 @@ def _variants(plan: Plan, compare: Names) -> dict[str, dict[str, Any]]:
             inputs = [*inputs, "scores"]
             variants["full with scores"] = {"inputs": inputs}
         for name in inputs if len(inputs) > 1 else ():
-            variants[f"{name} alone"] = {"inputs": name, **UNSTACKED} | ({} if name == "scores" else {"scores": None})
+            variants[f"{name} alone"] = {"inputs": name} | ({} if name == "scores" else {"scores": None})
     ours: dict[str, Any] = {name: None for name in plan.options if name.startswith("network_options::")}
     ours["network_options"] = {}  # another network has no use for them
     variants |= {Path(name).stem: {"overlays": [overlay_path(name)], **ours} for name in as_list(compare)}
-    blended: dict[str, dict[str, Any]] = {"full with the linear model": {}} if plan.model.recipe.linear else {}
-    return {name: changes | {"linear": 0} for name, changes in variants.items()} | blended
+    recipe = plan.model.recipe
+    alone: dict[str, Any] = {"linear": 0}
+    whole: dict[str, dict[str, Any]] = {"full with the linear model": {}} if recipe.linear else {}
+    if recipe.is_stacked:  # X-FASNet reads scores only through a stack
+        alone |= {"structures": (), "age_curve": False} | ({"scores": None} if plan.settings.model == "xfasnet" else {})
+        whole = {"the whole recipe": {}}
+    return {name: changes | alone for name, changes in variants.items()} | whole
 
 
 def _row(name: str, size: object, result: Scored, full: Scored) -> dict[str, Any]:

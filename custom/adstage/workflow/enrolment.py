@@ -89,7 +89,7 @@ class Enrolment:
 
 
 def enrol(
-    cohort: Cohort, prepared: Sequence[Prepared], recipe: Recipe, notes: Notes, young_below: float | None = None
+    cohort: Cohort, prepared: Sequence[Prepared], recipe: Recipe, notes: Notes, young_below: float = 0
 ) -> Enrolment:
     """Leave out what cannot be used, and say by class what that was and what might give the label away."""
     items = usable(prepared)
@@ -107,13 +107,16 @@ def enrol(
     for label in recipe.classes:
         if lost := [f"{scan.name} ({reason})" for scan, reason in refused if scan.label == label]:
             notes.add(f"Left out {len(lost)} {label} scans: {some(lost)}.")
-    items, young = part_young(items, recipe.classes[0], young_below or 0)
+    items, young = part_young(items, recipe.classes[0], young_below)
     if young and all(item.scan.label != recipe.classes[0] for item in items):
-        raise InputError(f"Every {recipe.classes[0]} is under {young_below:g}, so none is tested. Lower --young_below.")
+        raise InputError(
+            f"Every {recipe.classes[0]} is younger than every patient, so age alone gives the label away. "
+            "To train all the same, add --young_below 0."
+        )
     if young:
         notes.add(
-            f"{len(young)} {recipe.classes[0]} scans of people under {young_below:g} are trained on, at a weight of "
-            f"{young[0].weight:g}, and left out of the figures."
+            f"Young controls (up to age {max(item.scan.numbers['age'] for item in young):g}; scans: {len(young)}) are "
+            f"trained on at a weight of {young[0].weight:g}, and left out of the figures."
         )
     missing = defaultdict(set)
     for item in items:

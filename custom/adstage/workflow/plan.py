@@ -9,7 +9,7 @@ from monai.transforms.traits import RandomizableTrait
 
 from adstage.anatomy.hemispheres import STRUCTURES
 from adstage.anatomy.reference import MIN_PEOPLE
-from adstage.cohort.classes import is_stage, order_classes
+from adstage.cohort.classes import check_healthy_first, is_stage, order_classes
 from adstage.cohort.cohort import Cohort
 from adstage.cohort.tables import key
 from adstage.errors import InputError, one_line, some
@@ -103,8 +103,12 @@ def _stacked(recipe: Recipe, structures: Names, age_curve: bool, cohort: Cohort,
     if names and (unseen := set(names) - (shown := set(STRUCTURES) & set(volumes_in(recipe.measured_region)))):
         raise InputError(f"--structures names {some(sorted(unseen))}, but the slab shows {some(sorted(shown), 9)}.")
     aged = {scan.subject: scan.label == recipe.classes[0] for scan in cohort.scans if "age" in scan.numbers}
-    if age_curve and min(sum(aged.values()), len(aged) - sum(aged.values())) < MIN_PEOPLE:
-        notes.add(f"Age is not an input: its curve needs the ages of {MIN_PEOPLE} healthy people and as many patients.")
+    healthy, patients = sum(aged.values()), len(aged) - sum(aged.values())
+    if age_curve and min(healthy, patients) < MIN_PEOPLE:
+        notes.add(
+            f"Age is not an input: its curve needs the ages of {MIN_PEOPLE} healthy people and as many patients, "
+            f"and has {healthy} and {patients}."
+        )
         age_curve = False
     scores = [name for name in recipe.scores if not (age_curve and name in ("age", "sex"))]
     inputs = [name for name in recipe.inputs if scores or name != "scores"]
@@ -154,6 +158,7 @@ def make_recipe(
     meanings: Any,
     notes: Notes,
     teacher: Names = None,
+    young_below: float | None = None,
     structures: Names = None,
     age_curve: bool | None = None,
 ) -> Recipe:
@@ -174,12 +179,18 @@ def make_recipe(
         check_recipe(recipe, cohort, processing, classes=classes, inputs=inputs, scores=scores, image_kind=kind)
         if "layout" in settings.asked and not (recipe.layout.shape and _choose_layout(settings).same_as(recipe.layout)):
             check_inherited({"layout": (settings.layout, recipe.layout)})
+        if age_curve and not recipe.age_curve:
+            notes.add("Age is not an input, since the model in --init_from has no age curve.")
+            age_curve = None
         check_inherited(
             {"structures": (as_list(structures) or None, recipe.structures), "age_curve": (age_curve, recipe.age_curve)}
         )
+        recipe = replace(recipe, young_below=recipe.young_below if young_below is None else float(young_below))
         recipe = replace(recipe, split=split, simulated=recipe.simulated or cohort.simulated, known=Known())
         return _for_reports(_graded(recipe, settings, teacher, cohort, notes), reference, meanings)
     ordered = order_classes((scan.label for scan in cohort.scans), classes)
+    if age_curve or young_below:
+        check_healthy_first(ordered, is_stated=bool(as_list(classes)))
     if not as_list(classes) and not all(is_stage(name) or name[0].isdigit() for name in ordered):
         notes.add(f"The classes were taken in the order {', '.join(ordered)}; --classes sets it, healthy first.")
     chosen = _choose_inputs(cohort, settings.model, inputs, scores, bool(as_list(structures) or age_curve))
@@ -195,6 +206,7 @@ def make_recipe(
         layout=layout if kind in (None, T1W) else replace(layout, flatten=0),  # a map has no coil's gain
         scores=columns,
         tissue=tissue,
+        young_below=float(young_below or 0),
         split=split,
         simulated=cohort.simulated,
         image_kind=kind or T1W,

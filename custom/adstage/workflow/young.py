@@ -12,7 +12,9 @@ def part_young(items: Sequence[Prepared], healthy: str, below: float) -> tuple[l
     """The others, and the young controls with their weight and side.
 
     A person is one only if every scan of theirs is, and if the table has not put them in validation or test.
+    Controls as old as any patient are never young: setting them aside would let age give the label away.
     """
+    below = min([below, *(item.scan.numbers.get("age", below) for item in items if item.scan.label != healthy)])
     others = {
         item.scan.subject
         for item in items
