@@ -183,7 +183,7 @@ def finish_evaluation(
     enrolled.write_exclusions(folder)
 
     def rescore(views: Views) -> ScanScores:
-        return score(evaluator.network, views.through(transform_of(evaluator.views_loader)))
+        return score(evaluator.network, views.through(transform_of(evaluator.views_loader) or dict))
 
     metrics, results = _held_out(model, rescore, scores, People.load(model.folder), enrolled.columns, notes)
     metrics["evaluator"] = json.loads(
