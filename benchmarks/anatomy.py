@@ -21,6 +21,7 @@ from adstage.cohort.cohort import find_scans
 from adstage.cohort.scans import Scan
 from adstage.machine import parallel_map
 from adstage.preprocess.cache import Cache
+from adstage.stats.figures import wilson_interval
 from adstage.study.reference import healthy_scans, pairs_of, repeated_scans
 from planting import with_smaller_hippocampi
 from tools import Bench, Row, process
@@ -137,7 +138,7 @@ def _repeats(pairs: list[list[Measurement]]) -> Iterator[Row]:
 def _share_under(centiles: pd.Series) -> str:
     """Sides count apart, but the interval is for as many trials as there are people."""
     share, people = float((centiles < 10).mean()), centiles.index.nunique()
-    low, high = stats.binomtest(round(share * people), people).proportion_ci(method="wilson")
+    low, high = wilson_interval(share, people)
     return f"{share:.1%} ({low:.0%} to {high:.0%})"
 
 

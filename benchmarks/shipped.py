@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import torch
 from nibabel.processing import resample_to_output
-from scipy import stats
 
 import adstage
 from adstage.cohort.cohort import find_scans
@@ -18,6 +17,7 @@ from adstage.cohort.scans import Scan
 from adstage.model.inputs import PrepareScan
 from adstage.model.store import for_inference, open_model
 from adstage.report.page import with_interval
+from adstage.stats.figures import wilson_interval
 from adstage.study.shipped import TEACHER, YOUNG_BELOW, shipped_cohort
 from tools import Bench, Row
 
@@ -65,7 +65,7 @@ def held_out(scans: Sequence[Scan]) -> pd.DataFrame:
 
 
 def _share(called: pd.Series) -> str:
-    low, high = stats.binomtest(int(called.sum()), len(called)).proportion_ci(method="wilson")
+    low, high = wilson_interval(called.mean(), len(called))
     return f"{called.mean():.0%} ({low:.0%} to {high:.0%})"
 
 

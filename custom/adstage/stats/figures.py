@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.stats import binomtest
 
 FIGURES = ("accuracy", "balanced_accuracy", "auc", "f1", "precision", "sensitivity", "specificity")
 PER_CLASS = FIGURES[2:]
@@ -51,6 +52,11 @@ def interval(draws: np.ndarray) -> dict[str, Any]:
     if not np.isfinite(draws[0]) or not len(finite):
         return {"value": None, "ci": [None, None]}
     return {"value": float(draws[0]), "ci": np.percentile(finite, [2.5, 97.5]).tolist()}
+
+
+def wilson_interval(share: float, people: int) -> list[float]:
+    """The 95% interval of a share, however often each of the people was counted in it."""
+    return [float(end) for end in binomtest(round(share * people), people).proportion_ci(method="wilson")]
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import binomtest
 
 from adstage.cohort.scans import Scan
 from adstage.data.prepared import Prepared
 from adstage.model.recipe import Recipe
 from adstage.report.page import Section, with_interval
+from adstage.stats.figures import wilson_interval
 from adstage.study.parts import Part, held_out
 
 YOUNG_ADULT = 40
@@ -52,8 +52,7 @@ def young_figures(table: pd.DataFrame, healthy: str) -> list[dict[str, Any]]:
     figures = []
     for (age, form), rows in table.groupby([ages, "form"]):
         people, share = rows["subject"].nunique(), float((rows["prediction"] != healthy).mean())
-        interval = binomtest(round(share * people), people).proportion_ci(method="wilson")
-        called = {"value": share, "ci": [float(end) for end in interval]}
+        called = {"value": share, "ci": wilson_interval(share, people)}
         median = float(1 - rows[f"p_{healthy}"].median())
         figures.append({"age": age, "form": form, "n": people, "called_ill": called, "median_probability": median})
     return figures

@@ -185,8 +185,9 @@ def make_recipe(
         check_inherited(
             {"structures": (as_list(structures) or None, recipe.structures), "age_curve": (age_curve, recipe.age_curve)}
         )
-        recipe = replace(recipe, young_below=recipe.young_below if young_below is None else float(young_below))
-        recipe = replace(recipe, split=split, simulated=recipe.simulated or cohort.simulated, known=Known())
+        below = recipe.young_below if young_below is None else float(young_below)
+        simulated = recipe.simulated or cohort.simulated
+        recipe = replace(recipe, split=split, simulated=simulated, young_below=below, known=Known())
         return _for_reports(_graded(recipe, settings, teacher, cohort, notes), reference, meanings)
     ordered = order_classes((scan.label for scan in cohort.scans), classes)
     if age_curve or young_below:
